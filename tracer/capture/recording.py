@@ -1,0 +1,213 @@
+"""What a trace leaves behind, as plain records. Analysis and views read nothing else.
+
+Each node's ``meta`` holds:
+
+``tensor_meta``      its ``TensorMeta``, nested like the result; absent if it yields no tensor
+``value``            instead, for size arithmetic and ``item``: the formula, or a ``Real``
+``nn_module_stack``  ``{path: (path, class)}``, outermost first, the root left out; a loaded trace has class names
+``source``           the user's line, a ``Source`` or None
+``rule``             a ``RuleUsed``: who answered the call
+``call``             the ``Call``; absent from inputs, weights, size arithmetic, ``getitem`` of a tuple, loaded traces
+``kind``             on ``get_attr`` nodes: "parameter", "buffer" or "constant"
+``forward``          on backward nodes: the name of the forward node that caused it, or None
+``saved_from``       on backward placeholders: the name of the forward node that made the tensor
+``error``            on the last node of a partial trace: the message
+"""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import fx
+
+from shapetrace.dims import Condition, Dim, Expr
+from shapetrace.meta import TensorMeta
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A line of the user's code. It prints as ``net.py:41``."""
+
+    file: str
+    line: int
+    function: str
+    stored_text: str | None = None  # set by the loader, which must not read the files that a dump names
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip() if self.stored_text is None else self.stored_text
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """A named size.
+
+    ``origin`` is "input"; "data" for what tensor values decide; "sizes" for a value that follows from the input sizes
+    by running part of the graph; or "library" for what only a library such as cuDNN knows.
+    """
+
+    formula: Expr
+    origin: Literal["input", "data", "sizes", "library"]
+    example: int | None
+    lower: int | None
+    upper: Dim | None = None
+    defaulted: bool = False  # the user gave no example value
+    source: Source | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Guard:
+    """A condition on sizes under which the trace holds. It prints as the condition, and equals its text.
+
+    ``kind`` is "op" if an op requires it, "branch" if code branched on it, "pin" if code took a size's value.
+    """
+
+    condition: Condition
+    kind: Literal["op", "branch", "pin"]
+    source: Source | None
+    op: str | None = None
+    module: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Guard):
+            return (self.condition, self.kind, self.source) == (other.condition, other.kind, other.source)
+        return self.condition == other
+
+    def __hash__(self) -> int:
+        return hash(self.condition)
+
+    def __str__(self) -> str:
+        return str(self.condition)
+
+
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """What was taken to be true of tensor values, such as ``all_1 is True``.
+
+    ``basis`` says where the answer came from: "example" data, data "invented" from a spec's ``values``, the "healthy"
+    side of a sanity check, a "random" draw, the user's "assume", or the "sizes" alone (``at`` evaluates those again).
+    """
+
+    text: str
+    basis: Literal["example", "invented", "healthy", "random", "assume", "sizes"]
+    source: Source | None
+    module: str = ""
+    kind: Literal["op", "branch"] = "branch"
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class RuleUsed(NamedTuple):
+    """``way`` is "patch", "aten" (ran down to patched ATen ops), "fake", "example" (sizes pinned) or "module"."""
+
+    way: str
+    name: str
+
+
+class Modes(NamedTuple):
+    """Grad mode, and the autocast dtype of each device where autocast is on."""
+
+    grad: bool
+    cpu_autocast: torch.dtype | None = None
+    cuda_autocast: torch.dtype | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One distinct call, shared by the nodes that repeat it.
+
+    ``target(*args, **kwargs)`` repeats it, with a real tensor for each ``TensorMeta`` and a number for each formula and
+    ``Real`` (``map_leaves`` and ``number_at`` do that). Formulas here keep their symbols after ``at``.
+    """
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    rule: RuleUsed
+    modes: Modes
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    """One tensor storage. ``node`` is the name of the node that made it, and ``name`` the path of a weight or input."""
+
+    nbytes: Dim
+    meta: TensorMeta
+    kind: Literal["parameter", "buffer", "input", "constant", "activation", "gradient"]
+    node: str | None = None
+    name: str | None = None
+
+
+class Step(NamedTuple):
+    """An ATen call: ``allocated`` comes alive during it, and ``freed`` dies after it and before the next step.
+
+    ``node`` belongs to ``graph`` in the forward phase (the loss included), else to ``backward_graph``.
+    ``call`` is None where no ATen call is known, as inside a patched module.
+    """
+
+    phase: Literal["forward", "backward"]
+    node: str
+    call: Call | None
+    allocated: list[Allocation]
+    freed: list[Allocation]
+
+
+class Timeline(NamedTuple):
+    """Every storage of a step. ``resident`` is alive before it: all weights, each storage once, and the inputs."""
+
+    resident: list[Allocation]
+    steps: list[Step]
+    saved: list[Allocation]  # the distinct storages that autograd keeps for backward, weights among them
+    notes: list[str]  # what is left out
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """A tensor that autograd keeps: ``node`` made it, and ``by`` needs it for its gradient. Both are node names."""
+
+    meta: TensorMeta
+    node: str | None
+    by: str | None
+    kind: str  # of its Allocation
+
+
+class Weight(NamedTuple):
+    """A parameter or buffer. A tied one is listed once, under its first path."""
+
+    meta: TensorMeta
+    kind: Literal["parameter", "buffer"]
+
+
+@dataclass(slots=True, eq=False)
+class Recording:
+    """One trace. After ``at``, all but ``timeline`` and each node's ``Call`` have ``sizes`` put in."""
+
+    name: str  # of the model's class, or of the function
+    graph: fx.Graph
+    inputs: dict[str, TensorMeta]  # by path, such as "x" or "batch.views.0"
+    outputs: list[TensorMeta]
+    symbols: dict[str, Symbol]  # those that are still free
+    guards: list[Guard]
+    assumptions: list[Assumption]
+    modules: dict[str, str]  # the class name of every module path, "" for the root
+    weights: dict[str, Weight]
+    device: Literal["cpu", "cuda"] = "cpu"
+    autocast: torch.dtype | None = None
+    sizes: Mapping[str, int] = field(default_factory=dict)  # what ``at`` gave
+    pinned: dict[str, Guard] = field(default_factory=dict)  # input symbols left with one value, and the guard to blame
+    backward_graph: fx.Graph | None = None
+    grads: dict[str, TensorMeta] = field(default_factory=dict)
+    saved: list[Saved] = field(default_factory=list)
+    error: str | None = None  # of a partial trace
+    timeline: Callable[[], Timeline] | None = None  # worked out on first use; None in a loaded trace
+    optimizer: type | None = None

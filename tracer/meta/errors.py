@@ -1,0 +1,54 @@
+"""The errors that users see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class TraceError(Exception):
+    """A model could not be traced, or a trace does not hold.
+
+    >>> try:
+    ...     trace(model, spec("batch 3 h w"))
+    ... except TraceError as error:
+    ...     print(error.partial)  # the graph so far
+
+    The inner code states the fact, and the tracer adds where it happened as ``details``.
+    """
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.details: list[str] = []
+        self.partial: Any = None
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.message, *self.details])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The partial trace holds the model, which need not be picklable.
+        return type(self), (self.message,), {"details": self.details}
+
+
+class ShapeError(TraceError):
+    """The model is wrong for these inputs: real PyTorch would refuse them too.
+
+    >>> trace(nn.Linear(8, 3), spec("batch 5"))
+    ShapeError: linear needs 8 input features, got 5
+    """
+
+
+class GuardError(TraceError):
+    """Sizes or values break a condition under which the trace holds.
+
+    >>> trace(unet, spec("batch 3 h=64 w=64")).at(h=100)
+    GuardError: h=100 breaks h % 16 == 0; the nearest sizes that work are h=96 and h=112
+    """
+
+
+class DataDependentError(TraceError):
+    """The model needs a tensor's value, and nothing says what it is.
+
+    >>> trace(lambda x: x if x.sum() > 0 else -x, spec("n"))
+    DataDependentError: the model needs the value of a tensor that depends on input 'x', which has no data
+    """

@@ -1,0 +1,85 @@
+"""The one registry: which rule answers for which function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+
+RULES: dict[Any, Rule] = {}
+LOWERINGS: dict[Any, Rule] = {}
+
+
+def register(*targets: Any, override: bool = False) -> Callable[[_R], _R]:
+    """Make a rule answer for these targets. One that returns ``NotImplemented`` hands the call on."""
+    keys = [key for target in targets for key in keys_of(target)]
+
+    def add(rule: _R) -> _R:
+        if not callable(rule):
+            raise TypeError(f"a rule must be a function, got {rule!r}")
+        for key in keys:
+            if not override and RULES.get(key, rule) is not rule:
+                raise ValueError(f"{target_name(key)} already has a rule; pass override=True to replace it")
+        RULES.update(dict.fromkeys(keys, rule))
+        return rule
+
+    return add
+
+
+def lowering(*targets: Any) -> Callable[[_R], _R]:
+    """Say how a function reaches ATen where torch's own route pins a size or differs on the traced device.
+
+    A lowering takes the call's arguments, with stand-in tensors, and calls torch. ``NotImplemented`` takes torch's route.
+    """
+
+    def add(function: _R) -> _R:
+        LOWERINGS.update({key: function for target in targets for key in keys_of(target)})
+        return function
+
+    return add
+
+
+def gradient_from(count: int) -> Callable[[_R], _R]:
+    """Mark a rule whose results take a gradient from its first ``count`` tensors only: 0 for ``zeros_like``."""
+
+    def mark(rule: _R) -> _R:
+        rule.gradient_from = count  # type: ignore[attr-defined]
+        return rule
+
+    return mark
+
+
+def mixes_devices(rule: _R) -> _R:
+    """Mark a rule whose tensors may live on different devices, as for ``copy_`` and indexing."""
+    rule.mixes_devices = True  # type: ignore[attr-defined]
+    return rule
+
+
+def keys_of(target: Any) -> list[Any]:
+    """What torch hands the tracer when the target is called."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return [target, *(getattr(target, name) for name in target.overloads())]
+    if isinstance(target, torch.library.CustomOpDef):
+        return [target._opoverload, target._opoverload.overloadpacket]
+    if isinstance(target, type):
+        if not issubclass(target, (torch.nn.Module, torch.autograd.Function)):
+            raise TypeError(f"a patched class must be an nn.Module or an autograd.Function, got {target.__name__}")
+    elif not callable(target):
+        if not hasattr(target, "__get__"):
+            raise TypeError(f"cannot patch {target!r}: it is not a function, a method, an op or a class")
+        return [target.__get__]  # a property, such as Tensor.T
+    return [target]
+
+
+def target_name(target: Any) -> str:
+    """A short name for people: ``linear``, ``getitem``, ``aten.add.Tensor``."""
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket, str)):
+        return str(target)
+    name = getattr(target, "__name__", type(target).__name__)
+    if name in ("__get__", "__set__"):
+        name = getattr(target.__self__, "__name__", name)
+    return name[2:-2] if name.startswith("__") and name.endswith("__") else name
