@@ -1,0 +1,111 @@
+"""Type promotion, and the dtypes that kernels accept."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from shapetrace.dims import Expr
+from shapetrace.meta import Real, TensorMeta, refuse
+
+BOOL = frozenset({torch.bool})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+HALVES = frozenset({torch.float16, torch.bfloat16})
+FLOATS = HALVES | {torch.float32, torch.float64}
+COMPLEX = frozenset({torch.complex64, torch.complex128})
+INDICES = frozenset({torch.int32, torch.int64})
+INEXACT = FLOATS | COMPLEX
+REALS = INTEGERS | FLOATS
+NUMBERS = REALS | COMPLEX
+ORDERED = REALS | BOOL
+COMMON = NUMBERS | BOOL
+
+SCALARS = (bool, int, float, complex, Expr, Real)
+
+_COMPLEX_OF = {torch.float16: torch.complex32, torch.float64: torch.complex128}
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def to_float(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of ``sin`` or ``div``: integers become the default float."""
+    return dtype if is_inexact(dtype) else torch.get_default_dtype()
+
+
+def to_complex(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_complex else _COMPLEX_OF.get(dtype, torch.complex64)
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    """What a ``dtype=`` argument names. Python's own number types may stand there."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    return {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[dtype]
+
+
+def scalar_dtype(value: Any) -> torch.dtype:
+    """The dtype that a Python number or a formula has among tensors."""
+    if isinstance(value, bool):
+        return torch.bool
+    if isinstance(value, (int, Expr)):
+        return torch.int64
+    if isinstance(value, (float, Real)):
+        return torch.get_default_dtype()
+    if isinstance(value, complex):
+        return to_complex(torch.get_default_dtype())
+    if hasattr(value, "item"):  # a NumPy scalar
+        return scalar_dtype(value.item())
+    raise TypeError(f"{value!r} is not a number")
+
+
+def promote(first: torch.dtype | None, second: torch.dtype) -> torch.dtype:
+    if first is None or first is second:
+        return second
+    try:
+        return torch.promote_types(first, second)
+    except RuntimeError:
+        refuse("cannot promote {} with {}", first, second)
+
+
+def result_type(*operands: Any) -> torch.dtype:
+    """``torch.result_type`` of tensors and numbers: a 0-D tensor or a number counts only if it is of a higher kind."""
+    tensors = zero_dim = numbers = None
+    for operand in operands:
+        if type(operand) is not TensorMeta:
+            numbers = promote(numbers, scalar_dtype(operand))
+        elif operand.shape:
+            tensors = promote(tensors, operand.dtype)
+        else:
+            zero_dim = promote(zero_dim, operand.dtype)
+    return _combine(tensors, _combine(zero_dim, numbers))
+
+
+def _combine(strong: Any, weak: Any) -> torch.dtype:
+    if strong is None or weak is None:
+        return strong or weak
+    if strong.is_complex:
+        return strong
+    if weak.is_complex:
+        return to_complex(strong) if strong.is_floating_point else weak
+    if strong.is_floating_point:
+        return strong
+    return promote(strong, weak) if strong is torch.bool or weak.is_floating_point else strong
+
+
+def require_dtype(dtype: torch.dtype, allowed: Collection[torch.dtype], name: str = "input") -> torch.dtype:
+    """Refuse a dtype that the kernel lacks: ``require_dtype(input.dtype, FLOATS)``."""
+    if dtype not in allowed:
+        if len(allowed) > 4:
+            refuse(f"does not support {{}} as its {name}", dtype)
+        refuse(f"needs its {name} to be {' or '.join(sorted(map(str, allowed)))}, got {{}}", dtype)
+    return dtype
+
+
+def require_cast(source: torch.dtype, target: torch.dtype) -> None:
+    """Refuse to write a result into a tensor of a lower kind, as in ``ints += 0.5``."""
+    if source is not target and not torch.can_cast(source, target):
+        refuse("cannot write a result of {} into a tensor of {}", source, target)
