@@ -1,0 +1,308 @@
+"""The normal form of a formula: a sum of products of atoms, interned so that equality is identity.
+
+An atom is a symbol, a floor division, a `min` or a `max`. A remainder is `x - c*(x//c)`, so the
+identity that ties the two needs no rule. A constant is a plain `int`.
+"""
+
+from __future__ import annotations
+
+import keyword
+import threading
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from math import inf
+from operator import attrgetter
+from typing import Any, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
+
+from shapetrace import dims
+from shapetrace.dims.intervals import Range, sum_range
+
+SYMBOL, FLOOR, MIN, MAX, REMAINDER, SUM = range(6)  # only the printer makes a REMAINDER
+CACHE_SIZE = 4096
+
+Monomial: TypeAlias = "tuple[Expr, ...]"  # sorted atoms; a power repeats its atom; () is the constant
+Term: TypeAlias = "tuple[Monomial, int]"
+
+
+class Expr:
+    """An integer formula in named sizes.
+
+    >>> h = symbol("h")
+    >>> ((h - 1)//2 + 1)//16
+    (h + 1)//32
+    >>> 2*h + h == "3*h"
+    True
+    """
+
+    __slots__ = ("__weakref__", "args", "const", "high", "kind", "low", "name", "order", "size", "symbols", "terms")
+
+    kind: int
+    name: str | None  # of a bare symbol
+    args: tuple[Any, ...]  # the operands of an atom
+    terms: tuple[Term, ...]  # of a sum, without its constant
+    const: int
+    low: float
+    high: float
+    symbols: frozenset[str]
+    size: int  # of the formula written out as a tree
+    order: tuple[Any, ...]  # sorts formulas alike in every process; starts with the depth of nesting
+
+    __hash__ = object.__hash__
+
+    def __init__(self) -> None:
+        raise TypeError("make a formula with symbol() or parse()")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a formula is immutable")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("a formula is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.kind == SYMBOL:
+            return symbol, (self.name, None if self.low == -inf else self.low)
+        if self.kind == SUM:
+            return from_terms, (dict(all_terms(self)),)
+        return atom, (self.kind, self.args, self.low, self.high)
+
+    def __deepcopy__(self, memo: object) -> Expr:
+        return self
+
+    def __repr__(self) -> str:
+        return dims.printing.show(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Expr or type(other) is int:
+            return self is other
+        if isinstance(other, str):
+            return dims.parsing.reads_as(other, self)
+        return NotImplemented
+
+    def __add__(self, other: Dim) -> Dim:
+        return add(self, other) if type(other) in _OPERANDS else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Dim) -> Dim:
+        return add(self, other, -1) if type(other) in _OPERANDS else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return add(other, self, -1) if type(other) in _OPERANDS else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        return multiply(self, other) if type(other) in _OPERANDS else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return dims.division.floor_div(self, other) if type(other) in _OPERANDS else NotImplemented
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return dims.division.floor_div(+other, self) if type(other) in _OPERANDS else NotImplemented
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other) if type(other) in _OPERANDS else NotImplemented
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self) if type(other) in _OPERANDS else NotImplemented
+
+    def __pow__(self, exponent: int) -> Dim:
+        if type(exponent) is not int:
+            return NotImplemented
+        if exponent < 0:
+            raise ValueError(f"({self})**{exponent} is not an integer")
+        return product([self] * exponent)
+
+    def __neg__(self) -> Expr:
+        return multiply(self, -1)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Dim:
+        return dims.maximum(self, -self)
+
+    def __lt__(self, other: Dim) -> bool:
+        return bool(dims.lt(self, other)) if type(other) in _OPERANDS else NotImplemented
+
+    def __le__(self, other: Dim) -> bool:
+        return bool(dims.le(self, other)) if type(other) in _OPERANDS else NotImplemented
+
+    def __gt__(self, other: Dim) -> bool:
+        return bool(dims.gt(self, other)) if type(other) in _OPERANDS else NotImplemented
+
+    def __ge__(self, other: Dim) -> bool:
+        return bool(dims.ge(self, other)) if type(other) in _OPERANDS else NotImplemented
+
+    def __bool__(self) -> bool:
+        return bool(dims.ne(self, 0))
+
+    def __index__(self) -> int:
+        raise needs_sizes(f"{self} is a formula, not a number", self.symbols)
+
+    __int__ = __index__
+    __float__ = __index__
+
+
+Dim: TypeAlias = int | Expr
+_OPERANDS = frozenset({int, bool, Expr})
+
+by_order = attrgetter("order")
+own_range: Callable[[Expr], Range] = attrgetter("low", "high")
+
+_interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
+_lock = threading.RLock()
+find_interned = _interned.get
+
+
+def needs_sizes(problem: str, names: Iterable[str]) -> TypeError:
+    sizes = ", ".join(f"{name}=..." for name in sorted(names))
+    return TypeError(f"{problem}; give the sizes first, with .at({sizes}) on the trace")
+
+
+def intern(cls: type, key: object, **fields: object) -> Any:
+    """The one object with this key, made from `fields` unless another thread was first."""
+    made: Any = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    with _lock:
+        return _interned.setdefault(key, made)
+
+
+def order_of(dim: Dim) -> tuple[Any, ...]:
+    return dim.order if isinstance(dim, Expr) else (-1, "", 0, dim)
+
+
+def symbol(name: str, lower: int | None = 1) -> Expr:
+    """`symbol("batch")` is a size of at least 1; `lower=0` lets it be empty, and `lower=None` be any integer."""
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name in ("min", "max"):
+        raise ValueError(f"{name!r} cannot name a size: use a Python identifier other than a keyword, min or max")
+    return unchecked_symbol(name, -inf if lower is None else lower)
+
+
+def unchecked_symbol(name: str, low: float) -> Expr:
+    key = (name, low)
+    found = find_interned(key)
+    if found is not None:
+        return found
+    order = (0, name, SYMBOL, low)
+    fields = {"kind": SYMBOL, "name": name, "args": (), "terms": (), "const": 0, "size": 1, "order": order}
+    return intern(Expr, key, low=low, high=inf, symbols=frozenset((name,)), **fields)
+
+
+def atom(kind: int, args: tuple[Dim, ...], low: float, high: float) -> Expr:
+    """The atom with these operands, which the caller has already brought to normal form."""
+    key = (kind, args)
+    found = find_interned(key)
+    if found is not None:
+        return found
+    inner = [arg for arg in args if isinstance(arg, Expr)]
+    symbols = frozenset().union(*[arg.symbols for arg in inner])
+    order = (max(arg.order[0] for arg in inner) + 1, min(symbols), kind, tuple(map(order_of, args)))
+    size = 1 + sum(arg.size for arg in inner)
+    fields = {"kind": kind, "name": None, "args": args, "terms": (), "const": 0, "size": size, "order": order}
+    return intern(Expr, key, low=low, high=high, symbols=symbols, **fields)
+
+
+def from_terms(coefficients: dict[Monomial, int]) -> Dim:
+    """The sum with these coefficients. It takes the dict over."""
+    const = coefficients.pop((), 0)
+    terms = [term for term in coefficients.items() if term[1]]
+    if not terms:
+        return const
+    if not const and len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
+        return terms[0][0][0]
+    key = (frozenset(terms), const)
+    found = find_interned(key)
+    if found is not None:
+        return found
+    # Higher degrees first, then by atom: an order that multiplication keeps, as long division needs.
+    ranked = sorted([(-len(term[0]), tuple(map(by_order, term[0])), term[1], term) for term in terms])
+    terms = [entry[3] for entry in ranked]
+    depth = size = 0
+    names = []
+    for monomial, _ in terms:
+        for factor in monomial:
+            size += factor.size
+            names.append(factor.symbols)
+            if factor.order[0] > depth:
+                depth = factor.order[0]
+    symbols = names[0] if len(names) == 1 else names[0].union(*names)
+    order = (depth, min(symbols), SUM, tuple([entry[:3] for entry in ranked]), const)
+    low, high = sum_range(terms, const, own_range)
+    fields = {"kind": SUM, "name": None, "args": (), "terms": tuple(terms), "const": const, "order": order}
+    return intern(Expr, key, low=low, high=high, symbols=symbols, size=size + 1, **fields)
+
+
+def terms_of(expr: Expr) -> tuple[Term, ...]:
+    """The terms without the constant; an atom is a sum of one."""
+    return expr.terms or (((expr,), 1),)
+
+
+def all_terms(dim: Dim) -> tuple[Term, ...]:
+    """The terms, then the constant unless it is zero."""
+    if not isinstance(dim, Expr):
+        return (((), +dim),) if dim else ()
+    return (*dim.terms, ((), dim.const)) if dim.const else terms_of(dim)
+
+
+def atoms_of(expr: Expr) -> list[Expr]:
+    """The distinct factors of the terms, in a fixed order."""
+    return list({factor: None for monomial, _ in terms_of(expr) for factor in monomial})
+
+
+def join(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(sorted(a + b, key=by_order)) if a and b else a or b
+
+
+@lru_cache(CACHE_SIZE)
+def add(a: Any, b: Any, scale: int = 1) -> Any:
+    """`a + scale*b`."""
+    coefficients = dict(all_terms(a))
+    for monomial, coefficient in all_terms(b):
+        coefficients[monomial] = coefficients.get(monomial, 0) + scale * coefficient
+    return from_terms(coefficients)
+
+
+@lru_cache(CACHE_SIZE)
+def multiply(a: Any, b: Any) -> Any:
+    coefficients: dict[Monomial, int] = {}
+    right = all_terms(b)
+    for first, x in all_terms(a):
+        for second, y in right:
+            monomial = join(first, second)
+            coefficients[monomial] = coefficients.get(monomial, 0) + x * y
+    return from_terms(coefficients)
+
+
+def total(values: Iterable[Dim]) -> Dim:
+    """`sum(values)`, in time linear in the number of terms."""
+    coefficients: dict[Monomial, int] = {}
+    const = 0
+    for value in values:
+        if isinstance(value, Expr):
+            const += value.const
+            for monomial, coefficient in terms_of(value):
+                coefficients[monomial] = coefficients.get(monomial, 0) + coefficient
+        else:
+            const += value
+    coefficients[()] = const
+    return from_terms(coefficients)
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    """`math.prod(values)`, with the constants multiplied first."""
+    const = 1
+    result = None
+    for value in values:
+        if isinstance(value, Expr):
+            result = value if result is None else multiply(result, value)
+        else:
+            const *= value
+    if result is None:
+        return const
+    return result if const == 1 else multiply(result, const)

@@ -1,0 +1,46 @@
+"""`min` and `max`, without the operands that can never decide them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from shapetrace.dims.expr import MAX, MIN, Dim, Expr, atom, order_of, terms_of
+from shapetrace.dims.prover import bounds, nonnegative
+
+_MOST_COMPARED = 8  # comparing every pair is quadratic
+
+
+def minimum(*dims: Dim) -> Dim:
+    """`minimum(seq, 512)` is `min(seq, 512)`, and `minimum(seq, past + seq)` is `seq`."""
+    return extreme(MIN, dims) if Expr in map(type, dims) else min(dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    """`maximum(a, b)` is `max(a, b)`, and `maximum(seq, 1)` is `seq`."""
+    return extreme(MAX, dims) if Expr in map(type, dims) else max(dims)
+
+
+def extreme(kind: int, operands: Iterable[Dim], proves: Callable[[Dim], bool] = nonnegative) -> Dim:
+    """The `min` or `max` of the operands; `proves` says if a formula is known to be at least 0."""
+    sign, pick = (1, max) if kind == MAX else (-1, min)
+    best: dict[object, tuple[int, Dim]] = {}  # of operands that differ by a constant, one is enough
+    for operand in operands:
+        for arg in operand.args if isinstance(operand, Expr) and operand.kind == kind else (operand,):
+            key, const = (terms_of(arg), arg.const) if isinstance(arg, Expr) else ((), arg)
+            if key not in best or sign * const > best[key][0]:
+                best[key] = sign * const, arg
+    args = sorted((arg for _, arg in best.values()), key=lambda arg: (not isinstance(arg, Expr), order_of(arg)))
+    if len(args) <= _MOST_COMPARED:
+        for arg in args[::-1]:
+            others = [other for other in args if other is not arg]
+            if any(proves(other - arg if kind == MAX else arg - other) for other in others):
+                args = others
+    if len(args) == 1:
+        return args[0]
+    measure = bounds if len(args) <= _MOST_COMPARED else _interval
+    lows, highs = zip(*map(measure, args))
+    return atom(kind, tuple(args), pick(lows), pick(highs))
+
+
+def _interval(dim: Dim) -> tuple[float, float]:
+    return (dim.low, dim.high) if isinstance(dim, Expr) else (dim, dim)

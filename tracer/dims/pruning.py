@@ -1,0 +1,99 @@
+"""The few conditions that say as much as many."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from shapetrace.dims.comparisons import eq
+from shapetrace.dims.conditions import AND, Condition, comparisons_in
+from shapetrace.dims.expr import Expr
+from shapetrace.dims.facts import Facts
+from shapetrace.dims.periodic import allowed_residues
+from shapetrace.dims.polynomials import symbols_in
+from shapetrace.dims.solving import facts_of, pinned
+
+
+def minimal(conditions: Sequence[Condition]) -> dict[Condition, int]:
+    """An equivalent small set, each with the index of the condition to blame for it.
+
+    `h % 2 == 0`, `(h//2) % 2 == 0` and `h >= 4` come to `{h % 4 == 0: 1}`.
+    """
+    blame: dict[Condition, int] = {}
+    for index, condition in enumerate(conditions):
+        for part in condition.parts if condition.kind == AND else (condition,):
+            blame.setdefault(part, index)
+    kept = []
+    for group in _independent(list(blame)):
+        if len(group) > 1:
+            for summary, cause in _summaries(group):
+                if summary not in blame:
+                    blame[summary] = blame[cause]
+                    group.append(summary)
+            # Of conditions that imply each other, the first in this order goes.
+            group.sort(key=lambda condition: (_size(condition), blame[condition]), reverse=True)
+            group = _needed(Facts(), group)
+        kept += group
+    return {condition: blame[condition] for condition in sorted(kept, key=lambda c: (blame[c], c.order))}
+
+
+def _size(condition: Condition) -> int:
+    return sum(part.expr.size for part in comparisons_in(condition))
+
+
+def _independent(conditions: list[Condition]) -> list[list[Condition]]:
+    """Groups that share no symbol, each in the given order."""
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        while leaders.setdefault(name, name) != name:
+            leaders[name] = leaders[leaders[name]]
+            name = leaders[name]
+        return name
+
+    for condition in conditions:
+        first, *others = map(leader, condition.symbols)
+        for other in others:
+            leaders[other] = first
+    groups: dict[str, list[Condition]] = {}
+    for condition in conditions:
+        groups.setdefault(leader(min(condition.symbols)), []).append(condition)
+    return list(groups.values())
+
+
+def _summaries(conditions: list[Condition]) -> list[tuple[Condition, Condition]]:
+    """The values and divisibilities that the conditions come to together, each with its main cause."""
+    symbols = symbols_in(*[part.expr for condition in conditions for part in comparisons_in(condition)])
+    found: list[tuple[bool | Condition, Condition]] = []
+    values = pinned(conditions)
+    for name, value in values.items():
+        summary = eq(symbols[name], value)
+        if not any(summary is condition for condition in conditions):
+            counts = range(1, len(conditions))
+            cause = bisect_left(counts, True, key=lambda count: name in pinned(conditions[:count]))
+            found.append((summary, conditions[cause]))
+    periodic: dict[Expr, list[tuple[int, Condition]]] = {}
+    for condition in conditions:
+        if (residues := allowed_residues(condition)) and residues[0].name not in values:
+            periodic.setdefault(residues[0], []).append((residues[1], condition))
+    for symbol, causes in periodic.items():
+        modulus, residue = facts_of(condition for _, condition in causes).stride(symbol)
+        found.append((eq(symbol % modulus, residue), max(causes, key=lambda cause: cause[0])[1]))
+    return [(summary, cause) for summary, cause in found if isinstance(summary, Condition)]
+
+
+def _needed(facts: Facts, conditions: list[Condition]) -> list[Condition]:
+    """Those that the facts and the other kept ones do not imply. Halving adds each `log n` times, not `n`."""
+    conditions = [condition for condition in conditions if not facts.prove(condition)]
+    if len(conditions) < 2:
+        return conditions
+    half = len(conditions) // 2
+    first = _needed(_with(facts, conditions[half:]), conditions[:half])
+    return first + _needed(_with(facts, first), conditions[half:])
+
+
+def _with(facts: Facts, conditions: list[Condition]) -> Facts:
+    facts = facts.copy()
+    for condition in reversed(conditions):
+        facts.add(condition)
+    return facts
