@@ -1,0 +1,127 @@
+"""Loss functions and their backward ops. The rarer ones are made of other ATen ops, which answer for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from shapetrace.dims import Dim, eq
+from shapetrace.meta import (
+    Shape,
+    TensorMeta,
+    broadcast_shapes,
+    register,
+    require,
+    require_rank,
+    require_shape,
+    same_dtype,
+)
+from shapetrace.patches.dtypes import FLOATS, require_dtype, result_type
+from shapetrace.patches.layout import elementwise_strides, like
+from shapetrace.patches.products import require_stretches
+
+Maybe = TensorMeta | None
+
+_NONE, _MEAN = 0, 1
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def _class_loss(input: TensorMeta, target: TensorMeta, weight: Maybe, reduction: int) -> TensorMeta:
+    """The loss of scores [batch, classes, ...] or [classes], for one class index each."""
+    require(input.ndim > 0, "needs an input of at least one dimension")
+    dtype = require_dtype(same_dtype(input, weight), FLOATS)
+    require_dtype(target.dtype, {torch.int64, torch.uint8}, "target")
+    if input.ndim == 1:
+        shape: Shape = ()
+        require(target.shape in ((), (1,)), "needs one target for a 1-D input, got shape {}", target.shape)
+    else:
+        shape = (input.shape[0], *input.shape[2:])
+        require_shape(target, shape, "a target")
+    if weight is not None:
+        require_shape(weight, (input.shape[min(input.ndim - 1, 1)],), "a weight")
+    return TensorMeta(shape if reduction == _NONE else (), dtype)
+
+
+@register(F.nll_loss, F.cross_entropy)
+def cross_entropy(
+    input: TensorMeta,
+    target: TensorMeta,
+    weight: Maybe = None,
+    size_average: Any = None,
+    ignore_index: Dim = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: Any = 0.0,
+) -> TensorMeta:
+    usual = size_average is None and reduce is None and reduction in _REDUCTIONS and label_smoothing == 0
+    if not usual or target.dtype is not torch.int64 or target.ndim >= input.ndim:
+        return NotImplemented
+    return _class_loss(input, target, weight, _REDUCTIONS[reduction])
+
+
+@register("aten.nll_loss_forward.default", "aten.nll_loss2d_forward.default")
+def nll_loss_forward(
+    input: TensorMeta, target: TensorMeta, weight: Maybe, reduction: int, ignore_index: Dim
+) -> tuple[TensorMeta, TensorMeta]:
+    require_rank((1, 2, 4), input=input)
+    if input.ndim == 4:
+        require_dtype(target.dtype, {torch.int64}, "target")
+    return _class_loss(input, target, weight, reduction), TensorMeta((), input.dtype)
+
+
+@register("aten.nll_loss_backward.default", "aten.nll_loss2d_backward.default")
+def nll_loss_backward(
+    grad_output: TensorMeta, input: TensorMeta, target: TensorMeta, weight: Maybe, reduction: int, *rest: Any
+) -> TensorMeta:
+    output = _class_loss(input, target, weight, reduction)
+    require(eq(grad_output.numel(), output.numel()), "needs a gradient of shape {}", output.shape)
+    same_dtype(input, grad_output)
+    return like(input) if input.ndim == 4 else TensorMeta(input.shape, input.dtype)
+
+
+def _reduced(loss: TensorMeta, reduction: int) -> TensorMeta:
+    return loss if reduction == _NONE else TensorMeta((), loss.dtype)
+
+
+@register("aten.mse_loss.default", "aten.smooth_l1_loss.default", "aten.huber_loss.default")
+def distance_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, threshold: Any = 1.0) -> TensorMeta:
+    require(threshold >= 0, "needs a threshold that is not negative, got {}", threshold)
+    shape = broadcast_shapes(input.shape, target.shape)
+    dtype = require_dtype(result_type(input, target), FLOATS)
+    return _reduced(TensorMeta(shape, dtype, elementwise_strides(shape, input, target)), reduction)
+
+
+@register("aten.mse_loss_backward.default", "aten.smooth_l1_loss_backward.default", "aten.huber_loss_backward.default")
+def distance_loss_backward(grad_output: TensorMeta, input: TensorMeta, target: TensorMeta, *rest: Any) -> TensorMeta:
+    return TensorMeta(broadcast_shapes(input.shape, target.shape, grad_output.shape), input.dtype)
+
+
+@register("aten.binary_cross_entropy.default")
+def binary_cross_entropy(
+    input: TensorMeta, target: TensorMeta, weight: Maybe = None, reduction: int = _MEAN
+) -> TensorMeta:
+    require_dtype(same_dtype(input, target), FLOATS)
+    require(eq(input.numel(), target.numel()), "needs a target of shape {}, got {}", input.shape, target.shape)
+    if weight is not None:
+        require_stretches(weight, input.shape, "a weight")
+    return _reduced(like(input), reduction)
+
+
+@register("aten.binary_cross_entropy_backward.default")
+def binary_cross_entropy_backward(grad_output: TensorMeta, input: TensorMeta, *rest: Any) -> TensorMeta:
+    return like(input)
+
+
+@register("aten.binary_cross_entropy_with_logits.default")
+def binary_cross_entropy_with_logits(
+    input: TensorMeta, target: TensorMeta, weight: Maybe = None, pos_weight: Maybe = None, reduction: int = _MEAN
+) -> TensorMeta:
+    """The kernel works in place on ``1 - target``."""
+    require_dtype(input.dtype, FLOATS)
+    require_dtype(target.dtype, FLOATS, "target")
+    for name, tensor in (("an input", input), ("a weight", weight), ("a pos_weight", pos_weight)):
+        if tensor is not None:
+            require_stretches(tensor, target.shape, name)
+    return _reduced(like(target), reduction)
