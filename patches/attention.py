@@ -37,8 +37,8 @@ from shapetrace.patches.spellings import spellings
 Maybe = TensorMeta | None
 
 _HEADS_INSIDE = (3, 1, 2, 0)
-# From this release on, torch gives 3-D inputs a batch, so that the fused kernels can take them.
-_ADDS_BATCH = torch.__version__ >= "2.14"
+# From this release on, 3-D inputs get a batch and reach the fused kernels, and so does one shared key head on the CPU.
+_FUSES_MORE = torch.__version__ >= "2.14"
 
 
 def _output_shape(query: TensorMeta, key: TensorMeta, value: TensorMeta, mask: Maybe, grouped: bool) -> Shape:
@@ -72,7 +72,8 @@ def _choose(
     if fusable and same(key.shape[1], value.shape[1]):
         plain = same(query.shape[1], key.shape[1])
         size, value_size = query.shape[3], value.shape[3]
-        flash = flags.flash_sdp_enabled() and same(size, value_size) and (plain or grouped)
+        shared = _FUSES_MORE and query.device != CUDA and key.shape[1] == 1
+        flash = flags.flash_sdp_enabled() and same(size, value_size) and (plain or grouped or shared)
         if query.device != CUDA:
             fits = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
             usable[Kernel.FLASH_ATTENTION] = flash and fits and dropout_p == 0
@@ -127,11 +128,12 @@ def scaled_dot_product_attention(
         return NotImplemented  # releases differ on empty inputs
     shape = _output_shape(query, key, value, attn_mask, enable_gqa)
     require(0 <= dropout_p <= 1, "needs a dropout probability between 0 and 1, got {}", dropout_p)
-    if query.ndim == 3 and _ADDS_BATCH and (not is_contiguous(query) or query.device == CUDA):
+    if query.ndim == 3 and _FUSES_MORE and (not is_contiguous(query) or query.device == CUDA):
         return NotImplemented
     kernel = _choose(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    if attn_mask is not None and (is_causal or attn_mask.ndim < 2):
+        return NotImplemented  # releases and kernels differ on these
     if kernel == Kernel.MATH:
-        require(attn_mask is None or not is_causal, "takes a mask or is_causal, not both")
         return TensorMeta(shape, query.dtype)
     if kernel == Kernel.EFFICIENT_ATTENTION:
         return _heads_inside(shape, query.dtype)
@@ -155,9 +157,10 @@ def lower_attention(
     metas = [meta_of(each) for each in (query, key, value)]
     if metas[0].device != CUDA:
         return NotImplemented
-    if _ADDS_BATCH and all(each.ndim == 3 for each in metas):
-        mask = attn_mask if attn_mask is None or attn_mask.ndim != 3 else attn_mask.unsqueeze(0)
-        batched = (query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), mask, dropout_p, is_causal)
+    if _FUSES_MORE and all(each.ndim == 3 for each in metas):
+        while attn_mask is not None and attn_mask.ndim < 4:
+            attn_mask = attn_mask.unsqueeze(0)
+        batched = (query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), attn_mask, dropout_p, is_causal)
         return F.scaled_dot_product_attention(*batched, scale=scale, enable_gqa=enable_gqa).squeeze(0)
     mask = None if attn_mask is None else meta_of(attn_mask).placed(CUDA, attn_mask.requires_grad)
     kernel = _choose(metas[0], metas[1], metas[2], mask, dropout_p, is_causal, enable_gqa)

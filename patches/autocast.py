@@ -50,6 +50,8 @@ _FLOAT32_RESULT = {
     **dict.fromkeys([*spellings("softmax log_softmax"), *within(_special, "softmax log_softmax")], 2),
     **dict.fromkeys([*spellings("prod cumprod cumsum sum"), *within(_linalg, "vector_norm matrix_norm norm")], 5),
 }
+# cuDNN runs these in float16, whatever dtype autocast was asked for.
+_RECURRENT = set(spellings("lstm gru rnn_tanh rnn_relu"))
 _WIDEST = {
     *spellings("addcdiv addcmul atan2 arctan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"),
     *within(torch._C._VariableFunctions, "tensordot"),
@@ -76,6 +78,8 @@ def cuda_autocast(
         return args[: _FLOAT32_RESULT[target]], {**kwargs, "dtype": torch.float32}
     if target in _FLOAT32:
         dtype = torch.float32
+    elif target in _RECURRENT and torch.backends.cudnn.enabled:
+        dtype = torch.float16
     elif target in _WIDEST:
         if any(_eligible(each) and each.dtype is torch.float32 for each in (*args, *kwargs.values())):
             dtype = torch.float32

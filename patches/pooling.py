@@ -137,25 +137,30 @@ def _adaptive_sizes(axes: int, input: TensorMeta, output_size: Any) -> Shape:
     return per_axis(output_size, axes, "output size", 0)
 
 
+def _adaptive_average_kernel(axes: int, input: TensorMeta, output_size: Any) -> TensorMeta:
+    sizes = _adaptive_sizes(axes, input, output_size)
+    require_filled(input.shape[-axes:] if axes < 3 else input.shape[1:], "sizes")
+    return _pooled(input, sizes, FLOATS, keeps_format=axes < 3)
+
+
+def adaptive_average(axes: int, input: TensorMeta, output_size: Any) -> TensorMeta:
+    sizes = _adaptive_sizes(axes, input, output_size)
+    if sizes != (1,) * axes:
+        return _adaptive_average_kernel(axes, input, sizes)
+    # Torch takes a mean, and then gives it the strides of the input's format.
+    return _pooled(input, sizes, INEXACT)
+
+
 def _register_adaptive_pools(axes: int) -> None:
     average, largest = f"adaptive_avg_pool{axes}d", f"adaptive_max_pool{axes}d"
 
     @register(*([f"aten._{average}.default"] if axes > 1 else []))
     def adaptive_avg_kernel(input: TensorMeta, output_size: Any) -> TensorMeta:
-        sizes = _adaptive_sizes(axes, input, output_size)
-        require_filled(input.shape[-axes:] if axes < 3 else input.shape[1:], "sizes")
-        return _pooled(input, sizes, FLOATS, keeps_format=axes < 3)
+        return _adaptive_average_kernel(axes, input, output_size)
 
     @register(*within(F, average), *within(_nn, average))
     def adaptive_avg_pool(input: TensorMeta, output_size: Any) -> TensorMeta:
-        sizes = _adaptive_sizes(axes, input, output_size)
-        if sizes != (1,) * axes:
-            return adaptive_avg_kernel(input, sizes)
-        # Torch takes a mean, and then gives it the strides of the input's format.
-        if suggested_format(input) is not torch.contiguous_format and input.ndim != axes + 2:
-            return NotImplemented
-        require_dtype(input.dtype, INEXACT)
-        return _pooled(input, sizes, INEXACT)
+        return adaptive_average(axes, input, output_size)
 
     @register(
         *within(F, f"{largest}_with_indices"),

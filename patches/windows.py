@@ -10,7 +10,7 @@ from shapetrace.meta import Shape, TensorMeta, refuse, require
 
 
 def as_sizes(values: Sequence[Any]) -> Shape:
-    """A list of sizes. Anything else is a ``TypeError``, as in torch, so the tracer reads a tensor that stands there."""
+    """A list of sizes. Anything else is a ``TypeError``, so that the tracer reads a tensor that stands there."""
     if type(values) is TensorMeta:
         raise TypeError("a tensor stands where sizes are expected")
     return tuple(size if type(size) is int or type(size) is Expr else _index(size) for size in values)
