@@ -1,0 +1,5 @@
+"""The ``shapetrace`` command. Nothing here imports torch until the arguments are known to be good."""
+
+from shapetrace.cli.entry import main
+
+__all__ = ["main"]

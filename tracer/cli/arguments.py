@@ -1,0 +1,178 @@
+"""The command's options and help."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, NamedTuple, NoReturn
+
+from shapetrace.cli.errors import UsageError
+
+_ABOUT = """\
+Show a PyTorch model's shapes, guards and cost as formulas, computing nothing.
+
+MODEL is one of:
+  package.module:factory   a module, or a class or function that makes one;
+  file.py:factory          literal arguments may follow, as in 'nn.py:Net(64)'
+  timm:NAME                built without weights, with inputs chosen for you
+  hf:NAME_OR_FOLDER        the same, from a transformers config
+  trace.json               a saved trace"""
+
+_EXAMPLES = """\
+examples:
+  shapetrace hf:openai-community/gpt2
+  shapetrace timm:resnet50 --at batch=8 --html resnet50.html
+  shapetrace torchvision.models:resnet18 --input "batch 3 h=224 w=224"
+  shapetrace net.py:build --input "ids: int64[batch seq]" --json net.json
+  shapetrace hf:./llama --optimizer AdamW --at seq=4096 --fit 80GiB
+  shapetrace diff before.json after.json
+
+exit status:
+  0  done
+  1  the trace failed, a size breaks a guard, nothing fits, or validation failed
+  2  bad arguments, or a model or file that could not be loaded"""
+
+_DIFF_ABOUT = """\
+Report what changed between two saved traces: shapes, dtypes, ops, guards,
+assumptions and cost. Source lines and node names do not count."""
+
+_DIFF_EXAMPLES = """\
+example:
+  shapetrace net.py:build --input "batch 3 h w" --json new.json
+  shapetrace diff committed.json new.json
+
+exit status:
+  0  no change
+  1  something changed
+  2  bad arguments, or a file that could not be loaded"""
+
+_INPUT = re.compile(
+    r"(?:(?P<name>[^\W\d]\w*)\s*(?::|=(?=\s*[\w.]*\[))\s*)?"
+    r"(?:(?P<dtype>[\w.]+)?\s*\[(?P<typed>[^][:]*)\]\s*(?P<values>\w+)?|(?P<axes>[^][:]*))"
+)
+
+
+class Input(NamedTuple):
+    name: str | None
+    axes: str
+    dtype: str | None = None
+    values: str | None = None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\nSee {self.prog} --help.")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    is_diff = bool(argv) and argv[0] == "diff"
+    parser = _diff_parser() if is_diff else _trace_parser()
+    parser.add_argument("--traceback", action="store_true", help="show the Python traceback of an error")
+    parser.set_defaults(is_diff=is_diff)
+    return parser.parse_args(argv[is_diff:])
+
+
+def parse_input(text: str) -> Input:
+    match = _INPUT.fullmatch(text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f'cannot read {text!r}; write "batch 3 h w", "float16[batch 3 h w]" or "ids: int64[batch seq]"'
+        )
+    return Input(match["name"], match["axes"] or match["typed"] or "", match["dtype"], match["values"])
+
+
+def _sizes(text: str) -> list[tuple[str, int]]:
+    pairs = [part.partition("=") for part in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()]
+    if not pairs or not all(
+        name.isidentifier() and re.fullmatch(r"[0-9][0-9_]{0,30}", size) for name, _, size in pairs
+    ):
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}; write whole numbers, as in batch=8,seq=512")
+    return [(name, int(size.replace("_", ""))) for name, _, size in pairs]
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = map(str.strip, text.partition("="))
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}; write NAME=VALUE")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError, TypeError):
+        raise argparse.ArgumentTypeError(
+            f"{value!r} is not a Python literal, such as True, 3, 'mean' or [True, False]"
+        ) from None
+
+
+def _depth(text: str) -> int:
+    if text == "all":
+        return 10**9
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number or 'all', got {text!r}")
+    return int(text)
+
+
+def _version() -> str:
+    try:
+        return f"shapetrace {metadata.version('shapetrace')}"
+    except metadata.PackageNotFoundError:
+        return "shapetrace (not installed)"
+
+
+def _parser(prog: str, usage: str, about: str, examples: str) -> _Parser:
+    return _Parser(
+        prog, usage, about, examples, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+
+
+def _diff_parser() -> _Parser:
+    parser = _parser("shapetrace diff", "%(prog)s OLD.json NEW.json [options]", _DIFF_ABOUT, _DIFF_EXAMPLES)
+    parser.add_argument("old", metavar="OLD.json")
+    parser.add_argument("new", metavar="NEW.json")
+    parser.add_argument("--all", action="store_true", help="list every change, not only the first of each kind")
+    return parser
+
+
+def _trace_parser() -> _Parser:
+    usage = "%(prog)s MODEL [options]\n       %(prog)s diff OLD.json NEW.json"
+    parser = _parser("shapetrace", usage, _ABOUT, _EXAMPLES)
+    parser.add_argument("model", metavar="MODEL", help="what to trace")
+    parser.add_argument("--version", action="version", version=_version())
+
+    add = parser.add_argument_group("what to trace").add_argument
+    add(
+        "-i",
+        "--input",
+        action="append",
+        type=parse_input,
+        metavar="SPEC",
+        help='one tensor input: "batch 3 h=224 w=224", or with a name and a dtype, "ids: int64[batch seq]"; '
+        "ones, zeros or arange may follow the bracket, for a model that reads the data",
+    )
+    add("--arg", action="append", type=_setting, metavar="NAME=VALUE", help="a keyword argument that is no tensor")
+    add("--backward", action="store_true", help="also trace the backward pass")
+    add("--optimizer", metavar="NAME", help="a torch.optim class whose state counts; implies --backward")
+    add("--train", action="store_true", help="trace in training mode (the default with --backward)")
+    add("--eval", action="store_true", help="trace in eval mode (the default without it)")
+    add("--device", choices=["cpu", "cuda"], help="whose behaviour to describe; no GPU is needed")
+    add("--autocast", metavar="DTYPE", help="trace as if under torch.autocast")
+    add("--dtype", metavar="DTYPE", help="the dtype of the weights, and of inputs that name none")
+    add("--meta", action="store_true", help="call the factory on the meta device, so that weights take no memory")
+    add("--leaf", action="append", metavar="PATH", help="a module that stays a single node")
+    add("--assume", action="append", type=_setting, metavar="KEY=VALUE", help="answer for a value that data decides")
+
+    add = parser.add_argument_group("what to report").add_argument
+    add("--at", action="extend", type=_sizes, default=[], metavar="NAME=SIZE", help="put sizes in: batch=8,seq=512")
+    add("--depth", type=_depth, metavar="N", help="levels of modules to show; 'all' shows every op")
+    add(
+        "--fit",
+        metavar="[NAME=]MEMORY",
+        help="the largest size whose peak fits in, say, 24GiB; NAME defaults to the first that --at leaves free",
+    )
+    add("--json", metavar="FILE", help="save the trace; - prints it instead of the table")
+    add("--html", metavar="FILE", help="save the interactive page; - prints it instead of the table")
+    add("--validate", action="store_true", help="run the traced calls on real kernels and compare")
+    add("--report", metavar="FILE", help="save the validation report as JSON; implies --validate")
+    add("-q", "--quiet", action="store_true", help="leave out the table")
+    return parser

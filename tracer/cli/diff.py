@@ -1,0 +1,40 @@
+"""``shapetrace diff OLD NEW``."""
+
+from __future__ import annotations
+
+import argparse
+
+from rich.console import Console
+from rich.text import Text
+
+from shapetrace.cli.errors import UsageError
+from shapetrace.views.changes import Change, compare
+from shapetrace.views.load import LoadError, read
+from shapetrace.views.terminal import plain
+
+_MOST_LISTED = 10
+
+
+def run(options: argparse.Namespace, out: Console, err: Console) -> int:
+    try:
+        changes = compare(read(options.old), read(options.new))
+    except LoadError as error:
+        raise UsageError(str(error)) from error
+    for title, found in changes.items():
+        out.print(Text(title, "bold"))
+        listed = found if options.all else found[:_MOST_LISTED]
+        for change in listed:
+            out.print(_line(change), soft_wrap=True)
+        if len(listed) < len(found):
+            out.print(Text(f"  and {len(found) - len(listed):,} more; --all lists them", "dim"), soft_wrap=True)
+    count = sum(map(len, changes.values()))
+    out.print(f"\n{count:,} change{'s' * (count > 1)}" if count else "No change in shapes, guards or cost.")
+    return 1 if count else 0
+
+
+def _line(change: Change) -> Text:
+    if change.old is None:
+        return plain(f"  + {change.subject}: {change.new}", "green")
+    if change.new is None:
+        return plain(f"  - {change.subject}: {change.old}", "red")
+    return Text.assemble(plain(f"  ~ {change.subject}: "), plain(change.old, "red"), " -> ", plain(change.new, "green"))

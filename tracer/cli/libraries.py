@@ -1,0 +1,164 @@
+"""Models of timm and transformers, built on ``meta`` from their configs, with the inputs that suit them."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shapetrace.cli.arguments import Input
+from shapetrace.cli.errors import UsageError, suggestion
+
+Built = tuple[nn.Module, list[Input], dict[str, Any]]  # the model, its tensor inputs and its other arguments
+
+_EXAMPLE_TOKENS = 128
+# Tried in order for a config that names no architecture.
+_HEADS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
+
+
+def from_timm(name: str, dtype: torch.dtype | None, backward: bool) -> Built:
+    timm = _library("timm", "timm")
+    name = name.removeprefix("timm/")
+    if ":" not in name and not timm.is_model(name):
+        raise UsageError(f"timm has no model {name!r}{suggestion(name, timm.list_models())}")
+    model = _weightless(lambda: timm.create_model(name, pretrained=False))
+    settings = model.pretrained_cfg
+    channels, height, width = settings.get("input_size", (3, 224, 224))
+    image = f"{height} {width}" if settings.get("fixed_input_size") else f"h={height} w={width}"
+    return model.to(dtype), [Input(None, f"batch=2 {channels} {image}")], {}
+
+
+def from_transformers(name: str, dtype: torch.dtype | None, backward: bool) -> Built:
+    transformers = _library("transformers", "hf")
+    config = _config(transformers, name)
+    kind = _architecture(transformers, config)
+    # A config can name a kernel on the hub as its attention or its experts, and that is remote code too.
+    options = {"attn_implementation": None, "experts_implementation": None, "dtype": dtype or config.dtype}
+    model = _weightless(lambda: kind._from_config(config, **options))
+    accepted = inspect.signature(model.forward).parameters
+    inputs = [item for item in _inputs(model, accepted) if item.name in accepted]
+    if not backward:
+        return model, inputs, {}
+    labels = [item for item in _labels(model, inputs) if item.name in accepted]
+    others = {key: value for key, value in (("use_cache", False), ("return_loss", True)) if key in accepted}
+    return model, inputs + labels, others
+
+
+def _library(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise UsageError(f"{extra}: models need {name}: pip install 'shapetrace[{extra}]'") from error
+
+
+def _weightless(make: Callable[[], nn.Module]) -> Any:
+    try:
+        with torch.device("meta"):
+            return make()
+    except (NotImplementedError, RuntimeError):
+        # The constructor reads a tensor that it made. Let it, and move each parameter as it is registered.
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+            return weight if weight.is_meta else nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
+
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            return make().to("meta")
+
+
+def _config(transformers: Any, name: str) -> Any:
+    path = Path(name).expanduser()
+    if not name:
+        raise UsageError("hf: needs a model's name or a folder, as in hf:openai-community/gpt2")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise UsageError(f"the folder {name} has no config.json")
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"there is no folder {name}")
+    try:
+        return transformers.AutoConfig.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{name} needs code from its repository, which this command never runs; "
+                "build it in a file of your own, and trace that with file.py:factory"
+            ) from error
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"could not read the config of {name}: {reason}") from error
+
+
+def _architecture(transformers: Any, config: Any) -> Any:
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind
+    for table in (*(f"MODEL_FOR_{head}_MAPPING" for head in _HEADS), "MODEL_MAPPING"):
+        if type(config) in getattr(transformers, table):
+            kind = getattr(transformers, table)[type(config)]
+            return kind[0] if isinstance(kind, (tuple, list)) else kind
+    raise UsageError(f"transformers has no model for a {type(config).__name__}")
+
+
+def _inputs(model: Any, accepted: Any) -> list[Input]:
+    config, main = model.config, model.main_input_name
+    encoder = getattr(config, "encoder", None) or config
+    paired = "return_loss" in accepted  # as in CLIP, where neither tower's input is optional
+    inputs = []
+    if main == "input_ids" or paired:
+        tokens = _tokens("seq", getattr(config, "text_config", None) or encoder)
+        tokens = tokens.replace(" ", " choices=4 ") if "MultipleChoice" in type(model).__name__ else tokens
+        inputs += [Input("input_ids", tokens, "int64"), Input("attention_mask", tokens, "int64")]
+    if main == "pixel_values" or paired:
+        inputs.append(Input("pixel_values", _image(getattr(config, "vision_config", None) or encoder)))
+    if main in ("input_features", "input_values"):
+        inputs.append(Input(main, _audio(encoder, main)))
+    if config.is_encoder_decoder:
+        inputs.append(
+            Input("decoder_input_ids", _tokens("target", getattr(config, "decoder", None) or config), "int64")
+        )
+    return inputs
+
+
+def _tokens(name: str, config: Any) -> str:
+    limits = [getattr(config, key, None) for key in ("max_position_embeddings", "max_target_positions")]
+    # Half of the limit, since some models keep positions for padding and some branch at the limit itself.
+    example = min([_EXAMPLE_TOKENS, *(limit // 2 for limit in limits if isinstance(limit, int) and limit > 3)])
+    return f"batch=2 {name}={example}"
+
+
+def _image(config: Any) -> str:
+    size = getattr(config, "image_size", None)
+    height, width = size if isinstance(size, (list, tuple)) else (size or 224, size or 224)
+    frames = f"{config.num_frames} " if getattr(config, "num_frames", None) else ""
+    # A model of patches has positions for one size of image.
+    image = f"{height} {width}" if size and hasattr(config, "patch_size") else f"h={height} w={width}"
+    return f"batch=2 {frames}{getattr(config, 'num_channels', 3)} {image}"
+
+
+def _audio(config: Any, name: str) -> str:
+    bins = getattr(config, "num_mel_bins", None)
+    if bins and name == "input_values":
+        return f"batch=2 {config.max_length} {bins}"
+    if bins and hasattr(config, "max_source_positions"):
+        return f"batch=2 {bins} {2 * config.max_source_positions}"
+    if name == "input_values":
+        return "batch=2 samples=16000"
+    width = (
+        bins or getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
+    )
+    return f"batch=2 frames=200 {width}"
+
+
+def _labels(model: Any, inputs: list[Input]) -> list[Input]:
+    """What the model's own loss needs. Without labels, backward starts from the first output."""
+    head, given = type(model).__name__, {item.name: item.axes for item in inputs}
+    tokens = given.get("decoder_input_ids") or given.get("input_ids")
+    if "QuestionAnswering" in head:
+        return [Input(name, "batch", "int64") for name in ("start_positions", "end_positions")]
+    if "MultipleChoice" in head or ("Classification" in head and "Token" not in head and "Frame" not in head):
+        return [Input("labels", "batch", "int64")]
+    return [Input("labels", tokens, "int64")] if tokens and "PreTraining" not in head else []

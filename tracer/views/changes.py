@@ -1,0 +1,124 @@
+"""What differs between two traces. Source lines, node names and rules move with every edit, and do not count."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from torch import fx
+
+from shapetrace.analysis.cost import Cost
+from shapetrace.capture.recording import Recording
+from shapetrace.dims import Dim, free_symbols
+from shapetrace.meta import TensorMeta, metas_in
+from shapetrace.views.amounts import MEASURES, Measure, example_sizes, sizes_text, value_at
+from shapetrace.views.names import dtype_name, op_name
+from shapetrace.views.outline import is_op
+
+_MOST_PAIRS = 10**6  # of ops to align in one module; past that difflib takes its quicker, coarser way
+
+
+class Change(NamedTuple):
+    """``old`` is None for what was added, and ``new`` for what was removed."""
+
+    subject: str
+    old: str | None
+    new: str | None
+
+
+class _Op(NamedTuple):
+    name: str
+    outputs: str
+    where: str
+
+
+def compare(old: tuple[Recording, Cost | None], new: tuple[Recording, Cost | None]) -> dict[str, list[Change]]:
+    """The changes under each heading that has any."""
+    before, after = _facts(old[0]), _facts(new[0])
+    changes = {title: list(_keyed(before[title], after[title])) for title in before}
+    changes["Ops"] = list(_graphs(old[0].graph, new[0].graph))
+    if old[0].backward_graph is not None and new[0].backward_graph is not None:
+        changes["Backward ops"] = list(_graphs(old[0].backward_graph, new[0].backward_graph))
+    if old[1] is not None and new[1] is not None:
+        sizes = example_sizes(*old) | example_sizes(*new)
+        pairs = [(measure, getattr(old[1], measure.field), getattr(new[1], measure.field)) for measure in MEASURES]
+        changes["Cost"] = [_cost(measure, was, now, sizes) for measure, was, now in pairs if was != now]
+    return {title: found for title, found in changes.items() if found}
+
+
+def _facts(recording: Recording) -> dict[str, dict[str, str]]:
+    settings = {
+        "model": recording.name,
+        "device": recording.device,
+        "autocast": recording.autocast and dtype_name(recording.autocast),
+        "backward": recording.backward_graph and "traced",
+        "optimizer": recording.optimizer and recording.optimizer.__name__,
+        "sizes": sizes_text(recording.sizes),
+        "error": recording.error and recording.error.partition("\n")[0],
+    }
+    return {
+        "Trace": {key: str(value) for key, value in settings.items() if value},
+        "Inputs": _shapes(recording.inputs),
+        "Outputs": _shapes({f"output {index}": meta for index, meta in enumerate(recording.outputs)}),
+        "Pinned sizes": {name: str(guard) for name, guard in recording.pinned.items()},
+        "Guards": {str(guard): guard.kind for guard in recording.guards},
+        "Assumptions": {item.text: item.basis for item in recording.assumptions},
+        "Weights": _shapes({name: weight.meta for name, weight in recording.weights.items()}),
+        "Gradients": _shapes(recording.grads),
+    }
+
+
+def _shapes(metas: Mapping[str, TensorMeta]) -> dict[str, str]:
+    return {name: repr(meta) for name, meta in metas.items()}
+
+
+def _keyed(old: dict[str, str], new: dict[str, str]) -> Iterator[Change]:
+    return (Change(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key))
+
+
+def _ops(graph: fx.Graph) -> dict[str, list[_Op]]:
+    """By module, so that an op that is added in one does not shift the others."""
+    ops = defaultdict(list)
+    for node in filter(is_op, graph.nodes):
+        module = next(reversed(node.meta.get("nn_module_stack") or [""]))
+        outputs = ", ".join(map(repr, metas_in(node.meta.get("tensor_meta")))) or "no tensor"
+        ops[module].append(_Op(op_name(node.target), outputs, str(node.meta.get("source") or "")))
+    return ops
+
+
+def _graphs(old: fx.Graph, new: fx.Graph) -> Iterator[Change]:
+    before, after = _ops(old), _ops(new)
+    for module in list(before | after):
+        for was, now in _aligned(before[module], after[module]):
+            if (was and was.outputs) != (now and now.outputs) and (op := now or was):
+                subject = f"{op.name}{f' in {module}' if module else ''}{f' ({op.where})' if op.where else ''}"
+                yield Change(subject, was.outputs if was else None, now.outputs if now else None)
+
+
+def _aligned(old: list[_Op], new: list[_Op]) -> Iterator[tuple[_Op | None, _Op | None]]:
+    first, second = [op.name for op in old], [op.name for op in new]
+    if first == second:
+        yield from zip(old, new)
+        return
+    matcher = SequenceMatcher(None, first, second, autojunk=len(old) * len(new) > _MOST_PAIRS)
+    for verdict, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+        if verdict == "equal":
+            yield from zip(old[old_start:old_stop], new[new_start:new_stop])
+        else:
+            yield from ((op, None) for op in old[old_start:old_stop])
+            yield from ((None, op) for op in new[new_start:new_stop])
+
+
+def _cost(measure: Measure, old: Dim, new: Dim, example: dict[str, int]) -> Change:
+    sizes = {name: size for name, size in example.items() if name in free_symbols(old) | free_symbols(new)}
+    was, now = value_at(old, sizes), value_at(new, sizes)
+    if was is None or now is None or was == now:
+        return Change(measure.name, str(old), str(new))
+    subject = f"{measure.name} at {sizes_text(sizes)}" if sizes else measure.name
+    growth = f" ({Decimal(now - was) / was:+.1%})" if was else ""
+    if measure.unit(was) == measure.unit(now):
+        return Change(subject, f"{was:,}", f"{now:,}")
+    return Change(subject, measure.unit(was), measure.unit(now) + growth)

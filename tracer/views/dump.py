@@ -1,0 +1,279 @@
+"""A trace as the JSON document that schema.json describes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from torch import fx
+
+from shapetrace.analysis.cost import Cost, Share
+from shapetrace.capture.recording import Guard, Recording, Source, Symbol
+from shapetrace.dims import Dim, Expr
+from shapetrace.meta import TensorMeta, dense_strides
+from shapetrace.views.names import dtype_name, object_text, portable, portable_file, target_text
+
+FORMAT = "shapetrace"
+VERSION = 1
+COSTS = tuple(field.name for field in fields(Share))
+
+Json = dict[str, Any]
+_T = TypeVar("_T")
+_SAFE = 2**53 - 1
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def to_document(recording: Recording, cost: Cost | None) -> Json:
+    return _Writer(recording).document(cost)
+
+
+def to_text(recording: Recording, cost: Cost | None) -> str:
+    """ASCII, with a line for each node, edge, guard and so on, so that two dumps make a readable diff."""
+    return _section(to_document(recording, cost), "") + "\n"
+
+
+def in_order(mapping: Mapping[str, _T], order: Iterable[str]) -> dict[str, _T]:
+    """The keys in ``order`` first, and the rest sorted. A file's own order of keys must not matter."""
+    return {key: mapping[key] for key in (*order, *sorted(mapping)) if key in mapping}
+
+
+def _section(section: Json, indent: str) -> str:
+    inner = indent + "  "
+    lines = []
+    for key, value in section.items():
+        if value and key in ("backward", "cost"):
+            text = _section(value, inner)
+        elif value and key in ("sources", "by_module", "by_node"):
+            text = _block("{}", (f"{_encode(name)}: {_encode(item)}" for name, item in value.items()), inner)
+        elif value and isinstance(value, list):
+            text = _block("[]", map(_encode, value), inner)
+        else:
+            text = _encode(value)
+        lines.append(f'"{key}": {text}')
+    return _block("{}", lines, indent)
+
+
+def _block(brackets: str, lines: Iterable[str], indent: str) -> str:
+    body = f",\n{indent}  ".join(lines)
+    return f"{brackets[0]}\n{indent}  {body}\n{indent}{brackets[1]}"
+
+
+def _formula(dim: Dim) -> int | str:
+    return dim if type(dim) is int and -_SAFE <= dim <= _SAFE else str(dim)
+
+
+def _optional(dim: Dim | None) -> int | str | None:
+    return None if dim is None else _formula(dim)
+
+
+def _sizes(sizes: Mapping[str, int]) -> Json:
+    return {name: _formula(sizes[name]) for name in sorted(sizes)}
+
+
+def _present(**items: Any) -> Json:
+    """The items that differ from their defaults, all of which are empty, zero or false."""
+    return {key: item for key, item in items.items() if item}
+
+
+def _shares(shares: Mapping[str, Share], order: Iterable[str]) -> Json:
+    return {
+        key: _present(**{name: _formula(getattr(share, name)) for name in COSTS})
+        for key, share in in_order(shares, order).items()
+    }
+
+
+class _Writer:
+    """Holds the tables that the parts of one document share."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.sources: dict[str, Json] = {}
+        self.keys: dict[Source | None, str | None] = {None: None}
+        self.classes = dict(recording.modules)
+        self.callers: dict[str, list[str]] = {}
+        self.targets: dict[int, str] = {}
+
+    def document(self, cost: Cost | None) -> Json:
+        recording = self.recording
+        forward, backward = self.graph(recording.graph), self.backward()
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "name": portable(recording.name),
+            "device": recording.device,
+            "autocast": None if recording.autocast is None else dtype_name(recording.autocast),
+            "optimizer": None if recording.optimizer is None else recording.optimizer.__name__,
+            "error": None if recording.error is None else portable(recording.error),
+            "sizes": _sizes(recording.sizes),
+            "symbols": [self.symbol(name, symbol) for name, symbol in recording.symbols.items()],
+            "pinned": [
+                {"symbol": name, "guard": self.guard(recording.pinned[name])} for name in sorted(recording.pinned)
+            ],
+            "guards": [self.guard(guard) for guard in recording.guards],
+            "assumptions": [
+                {"text": portable(item.text), "basis": item.basis, "kind": item.kind}
+                | _present(module=item.module, source=self.source(item.source))
+                for item in recording.assumptions
+            ],
+            "inputs": self.named(recording.inputs),
+            "outputs": [self.tensor(meta) for meta in recording.outputs],
+            "modules": [
+                {"path": path, "class": name} | _present(callers=self.callers.get(path))
+                for path, name in self.classes.items()
+            ],
+            "weights": [
+                {"name": name, "kind": weight.kind, "tensor": self.tensor(weight.meta)}
+                for name, weight in recording.weights.items()
+            ],
+            "sources": self.sources,
+            **forward,
+            "backward": backward,
+            "cost": None if cost is None else self.cost(cost),
+        }
+
+    def source(self, source: Source | None) -> str | None:
+        if source not in self.keys:
+            assert source is not None
+            entry = {
+                "file": portable_file(source.file) if source.stored_text is None else source.file,
+                "line": source.line,
+                "function": source.function,
+                "text": portable(source.text),
+            }
+            key, count = str(source), 1
+            while self.sources.setdefault(key, entry) != entry:
+                count += 1
+                key = f"{source}#{count}"
+            self.keys[source] = key
+        return self.keys[source]
+
+    def symbol(self, name: str, symbol: Symbol) -> Json:
+        numbers = {key: _optional(getattr(symbol, key)) for key in ("example", "lower", "upper")}
+        rest = _present(defaulted=symbol.defaulted, source=self.source(symbol.source))
+        return {"name": name, "origin": symbol.origin, **numbers, **rest}
+
+    def guard(self, guard: Guard) -> Json:
+        rest = _present(op=guard.op, module=guard.module, source=self.source(guard.source))
+        return {"condition": str(guard.condition), "kind": guard.kind, **rest}
+
+    def tensor(self, meta: TensorMeta) -> Json:
+        entry: Json = {"dtype": dtype_name(meta.dtype), "shape": list(map(_formula, meta.shape))}
+        if meta.stride != dense_strides(meta.shape):
+            entry["stride"] = list(map(_formula, meta.stride))
+        if meta.offset != 0:
+            entry["offset"] = _formula(meta.offset)
+        if meta.requires_grad:
+            entry["requires_grad"] = True
+        if meta.device is not None and (meta.device.type != self.recording.device or meta.device.index):
+            entry["device"] = str(meta.device)
+        return entry
+
+    def named(self, metas: Mapping[str, TensorMeta]) -> list[Json]:
+        return [{"name": name, "tensor": self.tensor(meta)} for name, meta in metas.items()]
+
+    def value(self, value: Any, found: list[Any]) -> Any:
+        """An argument or a result. The nodes and tensors in it are added to ``found``."""
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, fx.Node):
+            found.append(value)
+            return {"node": value.name}
+        if isinstance(value, (int, Expr)):
+            formula = _formula(int(value) if isinstance(value, int) else value)
+            return formula if type(formula) is int else {"formula": formula}
+        if isinstance(value, float):
+            return {"float": repr(float(value))}
+        if isinstance(value, str):
+            return portable(value)
+        if isinstance(value, TensorMeta):
+            found.append(value)
+            return {"output": len(found) - 1}
+        if isinstance(value, (tuple, list)):
+            items = [self.value(item, found) for item in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, slice):
+            return {"slice": [self.value(item, found) for item in (value.start, value.stop, value.step)]}
+        if isinstance(value, dict):
+            return {"dict": [[self.value(key, found), self.value(item, found)] for key, item in value.items()]}
+        return {"repr": object_text(value)}
+
+    def graph(self, graph: fx.Graph) -> Json:
+        nodes, edges = [], []
+        for node in graph.nodes:
+            producers: list[fx.Node] = []
+            nodes.append(self.node(node, producers))
+            edges += [[producer.name, node.name] for producer in dict.fromkeys(producers)]
+        return {"nodes": nodes, "edges": edges}
+
+    def node(self, node: fx.Node, producers: list[fx.Node]) -> Json:
+        meta = node.meta
+        if id(node.target) not in self.targets:
+            self.targets[id(node.target)] = target_text(node.target)
+        entry: Json = {"name": node.name, "op": node.op, "target": self.targets[id(node.target)]}
+        if node.args:
+            entry["args"] = [self.value(argument, producers) for argument in node.args]
+        if node.kwargs:
+            entry["kwargs"] = {key: self.value(node.kwargs[key], producers) for key in sorted(node.kwargs)}
+        outputs: list[TensorMeta] = []
+        structure = self.value(meta.get("tensor_meta"), outputs)
+        if outputs:
+            entry["outputs"] = list(map(self.tensor, outputs))
+        if structure not in (None, {"output": 0}):
+            entry["structure"] = structure
+        if "value" in meta:
+            entry["value"] = self.value(meta["value"], [])
+        if stack := meta.get("nn_module_stack"):
+            entry |= self.place(stack)
+        if meta.get("source") is not None:
+            entry["source"] = self.source(meta["source"])
+        if meta.get("rule") is not None:
+            entry["rule"] = {"way": meta["rule"].way, "name": portable(meta["rule"].name)}
+        for key in ("kind", "forward", "saved_from", "error"):
+            if meta.get(key) is not None:
+                entry[key] = portable(meta[key])
+        return entry
+
+    def place(self, stack: Mapping[str, tuple[str, Any]]) -> Json:
+        for path, kind in stack.values():
+            if path not in self.classes:  # a module that the model reaches through a closure
+                self.classes[path] = getattr(kind, "__name__", kind)
+        *callers, module = (path for path, _ in stack.values())
+        if self.callers.setdefault(module, callers) == callers:
+            return {"module": module}
+        return {"module": module, "callers": callers}
+
+    def backward(self) -> Json | None:
+        recording = self.recording
+        if recording.backward_graph is None:
+            return None
+        return {
+            **self.graph(recording.backward_graph),
+            "grads": self.named(recording.grads),
+            "saved": [
+                {"node": saved.node, "by": saved.by, "kind": saved.kind, "tensor": self.tensor(saved.meta)}
+                for saved in recording.saved
+            ],
+        }
+
+    def cost(self, cost: Cost) -> Json:
+        return {
+            **{name: _formula(getattr(cost, name)) for name in COSTS},
+            "notes": list(map(portable, cost.notes)),
+            "example": _sizes(cost.example),
+            "by_module": _shares(cost.by_module, self.classes),
+            "by_node": _shares(cost.by_node, (node.name for node in self.recording.graph.nodes)),
+            "steps": list(map(list, cost.steps)),
+            "blocks": [
+                {
+                    "name": block.name,
+                    "kind": block.kind,
+                    "bytes": _formula(block.nbytes),
+                    "born": block.born,
+                    "died": block.died,
+                    "tensor": self.tensor(block.meta),
+                }
+                for block in cost.blocks
+            ],
+        }

@@ -1,0 +1,179 @@
+"""What stands above and below the table: inputs and outputs, totals, guards, assumptions and warnings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from shapetrace.analysis.cost import Cost
+from shapetrace.capture.recording import Assumption, Guard, Recording, Source, Symbol
+from shapetrace.dims import free_symbols
+from shapetrace.meta import TensorMeta
+from shapetrace.views.amounts import MEASURES, bytes_text, example_sizes, short_formula, sizes_text, value_at
+from shapetrace.views.names import dtype_name
+from shapetrace.views.terminal import TIMES, paragraph, plain
+
+_MOST_TENSORS = 4
+_MOST_LISTED = 24
+_BASES = {
+    "example": "on the example data",
+    "invented": "on invented data",
+    "healthy": "a sanity check passes",
+    "random": "a random draw",
+    "assume": "given by assume",
+    "sizes": "follows from the sizes",
+}
+_ORIGINS = {"data": "data decides", "sizes": "follows from the sizes", "library": "a library decides"}
+
+
+def heading(recording: Recording, ops: int) -> RenderableType:
+    facts = [f"{ops:,} op{'s' * (ops != 1)}", recording.device]
+    if recording.autocast is not None:
+        facts.append(f"{dtype_name(recording.autocast)} autocast")
+    if recording.backward_graph is not None:
+        facts.append("with backward" + (f" and {recording.optimizer.__name__}" if recording.optimizer else ""))
+    if recording.sizes:
+        facts.append(f"at {sizes_text(dict(sorted(recording.sizes.items())))}")
+    title = Text.assemble(plain(recording.name, "bold"), plain(f"  {', '.join(facts)}", "dim"))
+    inputs = [_tensor(meta, f"{name}: ") for name, meta in recording.inputs.items()]
+    outputs = [_tensor(meta, after=f" {TIMES}{count}" if count > 1 else "") for meta, count in _runs(recording.outputs)]
+    rows = [
+        (Text("" if index else label, "dim"), text)
+        for label, texts in (("in", inputs), ("out", outputs))
+        for index, text in enumerate(_cut(texts, _MOST_TENSORS))
+    ]
+    return Group(title, Padding(_grid(rows), (0, 0, 0, 2), expand=False)) if rows else title
+
+
+def sections(recording: Recording, cost: Cost | None) -> Iterator[RenderableType]:
+    if cost is not None:
+        example = example_sizes(recording, cost)
+        yield _totals(recording, cost, example)
+        if cost.blocks and (recording.backward_graph is not None or not free_symbols(cost.peak_bytes)):
+            yield _alive(cost, example)
+    if derived := [symbol for symbol in recording.symbols.values() if symbol.origin != "input"]:
+        yield _section("Other sizes", map(_symbol, derived))
+    if recording.guards:
+        yield _section("Guards", map(_guard, recording.guards))
+    if recording.assumptions:
+        yield _section("Assumptions", map(_assumption, recording.assumptions))
+    invented = [item for item in recording.assumptions if item.basis == "invented"]
+    if invented:
+        places = ", ".join(dict.fromkeys(str(item.source) for item in invented if item.source))
+        taken = "A branch was taken" if any(item.kind == "branch" for item in invented) else "A value was read"
+        yield plain(
+            f"{taken} on invented data{f' ({places})' if places else ''}. Real data may take another path.", "yellow"
+        )
+    if recording.pinned:
+        yield _panel("Pinned sizes", Group(*pinned_lines(recording)), "yellow")
+    if recording.error is not None:
+        yield _panel("Partial trace", paragraph(recording.error), "red")
+
+
+def pinned_lines(recording: Recording) -> Iterator[Text]:
+    for name, guard in sorted(recording.pinned.items()):
+        yield Text.assemble(plain(name, "bold"), plain(f" is pinned: the trace holds only where {guard}"))
+        if guard.source is not None:
+            yield plain(f"  {guard.source}: {guard.source.text}".rstrip(": "))
+
+
+def _tensor(meta: TensorMeta, before: str = "", after: str = "") -> Text:
+    return Text.assemble(plain(before), (repr(meta), "cyan"), after)
+
+
+def _runs(metas: Sequence[TensorMeta]) -> list[tuple[TensorMeta, int]]:
+    runs: list[tuple[TensorMeta, int]] = []
+    for meta in metas:
+        if runs and (runs[-1][0].shape, runs[-1][0].dtype) == (meta.shape, meta.dtype):
+            runs[-1] = meta, runs[-1][1] + 1
+        else:
+            runs.append((meta, 1))
+    return runs
+
+
+def _cut(texts: list[Text], most: int) -> list[Text]:
+    return texts if len(texts) <= most + 1 else [*texts[:most], Text(f"and {len(texts) - most:,} more", "dim")]
+
+
+def _grid(rows: Sequence[Sequence[Text]], right: int | None = None) -> Table:
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    used = [index for index in range(len(rows[0])) if any(row[index].plain for row in rows)]
+    for index in used:
+        grid.add_column(overflow="fold", justify="right" if index == right else "left")
+    for row in rows:
+        grid.add_row(*(row[index] for index in used))
+    return grid
+
+
+def _section(title: str, rows: Iterable[Sequence[Text]], right: int | None = None, note: str = "") -> Group:
+    rows = list(rows)
+    body: list[RenderableType] = [_grid(rows[:_MOST_LISTED], right)]
+    if len(rows) > _MOST_LISTED:
+        body.append(Text(f"and {len(rows) - _MOST_LISTED:,} more", "dim"))
+    heading = Text.assemble((title, "bold"), plain(note, "dim"))
+    return Group(heading, *(Padding(part, (0, 0, 0, 2), expand=False) for part in body))
+
+
+def _panel(title: str, content: RenderableType, colour: str) -> Panel:
+    return Panel(content, title=Text(title, f"bold {colour}"), title_align="left", border_style=colour, expand=False)
+
+
+def _at(dims: Iterable[frozenset[str]], example: dict[str, int]) -> str:
+    used = frozenset().union(*dims)
+    sizes = {name: size for name, size in example.items() if name in used}
+    return f" at {sizes_text(sizes)}" if sizes else ""
+
+
+def _totals(recording: Recording, cost: Cost, example: dict[str, int]) -> RenderableType:
+    rows = []
+    for measure in MEASURES:
+        dim = getattr(cost, measure.field)
+        if recording.backward_graph is not None or measure.field not in ("backward_flops", "saved_bytes"):
+            value = value_at(dim, example)
+            formula = short_formula(dim, measure.unit, example) if free_symbols(dim) else None
+            rows.append((Text(measure.name), Text("?" if value is None else measure.unit(value)), Text(formula or "")))
+    at = _at((free_symbols(getattr(cost, measure.field)) for measure in MEASURES), example)
+    notes = (Padding(plain(note, "dim"), (0, 0, 0, 2), expand=False) for note in cost.notes)
+    return Group(_section("Total", rows, right=1, note=at), *notes)
+
+
+def _alive(cost: Cost, example: dict[str, int]) -> RenderableType:
+    blocks = [(block, value_at(block.nbytes, example) or 0) for block in cost.alive_at_peak]
+    sizes: Counter[str] = Counter()
+    for block, size in blocks:
+        sizes[block.kind] += size
+    rows = []
+    for kind, size in sizes.most_common():
+        alike = [block for block, _ in blocks if block.kind == kind]
+        label = "optimizer state" if kind == "optimizer" else f"{len(alike):,} {kind}{'s' * (len(alike) > 1)}"
+        if size * 200 >= sizes.total():
+            lead = "largest: " if len(alike) > 1 else ""
+            largest = Text.assemble((lead, "dim"), _tensor(alike[0].meta, f"{alike[0].name} "))
+            rows.append((Text(bytes_text(size)), plain(label), largest if kind in ("activation", "input") else Text()))
+    return _section("Alive at the peak", rows or [(Text("0 B"),)], right=0)
+
+
+def _where(source: Source | None) -> Text:
+    return plain(str(source or ""), "dim")
+
+
+def _symbol(symbol: Symbol) -> tuple[Text, ...]:
+    limits = (symbol.lower, symbol.formula, symbol.upper)
+    text = " <= ".join(str(limit) for limit in limits if limit is not None)
+    return Text(text, "cyan"), Text(_ORIGINS[symbol.origin]), _where(symbol.source)
+
+
+def _guard(guard: Guard) -> tuple[Text, ...]:
+    why = {"op": f"{guard.op or 'an op'} requires it", "branch": "the code branched", "pin": "the code took its value"}
+    return Text(str(guard), "cyan"), plain(why[guard.kind]), _where(guard.source)
+
+
+def _assumption(item: Assumption) -> tuple[Text, ...]:
+    basis = Text(_BASES[item.basis], "yellow" if item.basis == "invented" else "")
+    return plain(item.text, "cyan"), basis, _where(item.source)
