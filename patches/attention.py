@@ -28,10 +28,10 @@ from shapetrace.meta import (
     require_rank,
     same_dtype,
 )
+from shapetrace.patches.arguments import require_broadcast
 from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype
 from shapetrace.patches.layout import axis_order, is_contiguous, like, same
 from shapetrace.patches.normalization import accumulator
-from shapetrace.patches.products import require_stretches
 from shapetrace.patches.spellings import spellings
 
 Maybe = TensorMeta | None
@@ -56,7 +56,7 @@ def _output_shape(query: TensorMeta, key: TensorMeta, value: TensorMeta, mask: M
         batches = [(*batch[:-1], heads) for batch in batches]
     if mask is not None:
         require_dtype(mask.dtype, {torch.bool, torch.float32, query.dtype}, "mask")
-        require_stretches(mask, (*broadcast_shapes(*batches[:2]), query.shape[-2], length), "a mask")
+        require_broadcast(mask, (*broadcast_shapes(*batches[:2]), query.shape[-2], length), "a mask")
     return (*broadcast_shapes(*batches), query.shape[-2], value.shape[-1])
 
 

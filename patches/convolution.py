@@ -26,7 +26,7 @@ from shapetrace.patches.spellings import spellings
 from shapetrace.patches.windows import covered_sizes, per_axis, require_filled, window_counts
 
 
-def _channels_last(input: TensorMeta, weight: TensorMeta, groups: Dim) -> bool:
+def _channels_last(input: TensorMeta, weight: TensorMeta, groups: Dim, output_padding: Any, stride: Any) -> bool:
     """Whether the kernel that torch picks puts the channels innermost."""
     if input.ndim == 3:
         # It runs as a 2-D convolution of height 1, on a contiguous copy of the input.
@@ -40,7 +40,9 @@ def _channels_last(input: TensorMeta, weight: TensorMeta, groups: Dim) -> bool:
         return input.dtype is not torch.float64
     if input.ndim < 5:
         return True
-    # In 3-D only oneDNN keeps the layout, and torch spares it one small float32 sample.
+    # In 3-D only oneDNN keeps the layout. Torch spares it a long output padding, and one small float32 sample.
+    if any(known(ge(*pair)) for pair in zip(per_axis(output_padding, 3, "padding"), per_axis(stride, 3, "stride"))):
+        return False
     if input.dtype is torch.float32:
         small = input.shape[0] == groups == 1 and known(le(input.numel(), 20480))
         return not (small and any(known(le(size, 3)) for size in weight.shape[-2:]))
@@ -99,7 +101,7 @@ def convolution(
     else:
         sizes = window_counts(sizes, kernel, stride, per_axis(padding, axes, "padding", 0), dilation)
     shape = (batch, 0 if channels == 0 else features, *sizes)
-    return _laid_out(shape, dtype, _channels_last(input, weight, groups))
+    return _laid_out(shape, dtype, _channels_last(input, weight, groups, output_padding, stride))
 
 
 @register("aten._convolution.default")
@@ -172,7 +174,7 @@ def convolution_backward(
     output = convolution(input, weight, None, stride, padding, dilation, transposed, output_padding, groups)
     require_shape(grad_output, output.shape, "a gradient")
     dtype = same_dtype(input, grad_output)
-    channels_last = _channels_last(input, weight, groups)
+    channels_last = _channels_last(input, weight, groups, output_padding, stride)
     features = weight.shape[1] * groups if transposed else weight.shape[0]
     return (
         _laid_out(input.shape, dtype, channels_last) if output_mask[0] else None,

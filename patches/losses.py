@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from shapetrace.dims import Dim, eq
 from shapetrace.meta import (
+    CUDA,
     Shape,
     TensorMeta,
     broadcast_shapes,
@@ -18,9 +19,9 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
+from shapetrace.patches.arguments import require_broadcast
 from shapetrace.patches.dtypes import FLOATS, require_dtype, result_type
-from shapetrace.patches.layout import elementwise_strides, like
-from shapetrace.patches.products import require_stretches
+from shapetrace.patches.layout import elementwise_strides, is_contiguous, like
 
 Maybe = TensorMeta | None
 
@@ -78,19 +79,26 @@ def nll_loss_backward(
     output = _class_loss(input, target, weight, reduction)
     require(eq(grad_output.numel(), output.numel()), "needs a gradient of shape {}", output.shape)
     same_dtype(input, grad_output)
-    return like(input) if input.ndim == 4 else TensorMeta(input.shape, input.dtype)
+    require(input.ndim < 4 or input.device == CUDA or is_contiguous(like(input)), "needs a contiguous input")
+    return TensorMeta(input.shape, input.dtype)
 
 
 def _reduced(loss: TensorMeta, reduction: int) -> TensorMeta:
     return loss if reduction == _NONE else TensorMeta((), loss.dtype)
 
 
-@register("aten.mse_loss.default", "aten.smooth_l1_loss.default", "aten.huber_loss.default")
-def distance_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, threshold: Any = 1.0) -> TensorMeta:
-    require(threshold >= 0, "needs a threshold that is not negative, got {}", threshold)
+@register("aten.mse_loss.default", "aten.smooth_l1_loss.default")
+def distance_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, beta: Any = 1.0) -> TensorMeta:
+    require(beta >= 0, "needs a beta that is not negative, got {}", beta)
     shape = broadcast_shapes(input.shape, target.shape)
     dtype = require_dtype(result_type(input, target), FLOATS)
     return _reduced(TensorMeta(shape, dtype, elementwise_strides(shape, input, target)), reduction)
+
+
+@register("aten.huber_loss.default")
+def huber_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, delta: Any = 1.0) -> TensorMeta:
+    require(delta > 0, "needs a delta above 0, got {}", delta)
+    return distance_loss(input, target, reduction)
 
 
 @register("aten.mse_loss_backward.default", "aten.smooth_l1_loss_backward.default", "aten.huber_loss_backward.default")
@@ -105,7 +113,7 @@ def binary_cross_entropy(
     require_dtype(same_dtype(input, target), FLOATS)
     require(eq(input.numel(), target.numel()), "needs a target of shape {}, got {}", input.shape, target.shape)
     if weight is not None:
-        require_stretches(weight, input.shape, "a weight")
+        require_broadcast(weight, input.shape, "a weight")
     return _reduced(like(input), reduction)
 
 
@@ -123,5 +131,5 @@ def binary_cross_entropy_with_logits(
     require_dtype(target.dtype, FLOATS, "target")
     for name, tensor in (("an input", input), ("a weight", weight), ("a pos_weight", pos_weight)):
         if tensor is not None:
-            require_stretches(tensor, target.shape, name)
+            require_broadcast(tensor, target.shape, name)
     return _reduced(like(target), reduction)

@@ -27,7 +27,7 @@ from shapetrace.meta import (
 from shapetrace.patches.dtypes import FLOATS, HALVES, INEXACT, require_dtype
 from shapetrace.patches.layout import in_format, is_contiguous, like, suggested_format
 from shapetrace.patches.spellings import spellings
-from shapetrace.patches.windows import as_sizes, per_axis
+from shapetrace.patches.windows import as_sizes, per_axis, require_filled
 
 Maybe = TensorMeta | None
 
@@ -337,6 +337,7 @@ def native_group_norm(
     input: TensorMeta, weight: Maybe, bias: Maybe, N: Dim, C: Dim, HxW: Dim, group: Dim, eps: Any
 ) -> tuple[TensorMeta, TensorMeta, TensorMeta]:
     channels = _require_channels(input, weight=weight, bias=bias)
+    require_filled(input.shape[1:], "channels and spatial sizes")
     (group,) = per_axis(group, 1, "number of groups", 1)
     require(eq(channels % group, 0), "cannot split {} channels into {} groups", channels, group)
     require(all(each is None or each.ndim == 1 for each in (weight, bias)), "needs a 1-D weight and bias")

@@ -52,11 +52,11 @@ def _edge_pad(input: TensorMeta, padding: Sequence[Dim], reflect: bool) -> Tenso
             require(lt(side, size), "cannot reflect {} of a size of {}", side, size)
     shape = _padded(input, sides)
     require_filled(shape[-axes:], "output sizes")
-    return in_format(shape, input.dtype, _edge_format(input, axes))
+    return in_format(shape, input.dtype, _edge_format(input))
 
 
-def _edge_format(input: TensorMeta, axes: int) -> torch.memory_format | None:
-    return suggested_format(input) if input.device != CUDA and input.ndim == axes + 2 else None
+def _edge_format(input: TensorMeta) -> torch.memory_format | None:
+    return None if input.device == CUDA else suggested_format(input)
 
 
 def _register_edge_pads(name: str, axes: int) -> None:
@@ -68,7 +68,7 @@ def _register_edge_pads(name: str, axes: int) -> None:
     @register(f"aten.{name}_pad{axes}d_backward.default")
     def edge_pad_backward(grad_output: TensorMeta, input: TensorMeta, padding: Sequence[Dim]) -> TensorMeta:
         require_shape(grad_output, edge_pad(input, padding).shape, "a gradient")
-        return in_format(input.shape, input.dtype, _edge_format(input, axes))
+        return in_format(input.shape, input.dtype, _edge_format(input))
 
 
 for _axes in (1, 2, 3):

@@ -20,6 +20,7 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
+from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import FLOATS, HALVES, INEXACT, REALS, require_dtype
 from shapetrace.patches.layout import in_format, is_contiguous, suggested_format
 from shapetrace.patches.spellings import spellings, within
@@ -84,6 +85,8 @@ def _register_max_pools(axes: int) -> None:
         output = _pooled(input, _windows(axes, input, kernel_size, stride, padding, dilation, ceil_mode), REALS)
         if axes == 3 and _volume_channels_last(input):
             output = TensorMeta(output.shape, output.dtype, dense_strides(output.shape, (0, 3, 2, 1)))
+        elif axes == 3 and input.device != CUDA:
+            require(suggested_format(input) is not torch.channels_last, "cannot take a 4-D channels-last input")
         return _with_indices(output)
 
     @register(*within(F, name), *spellings(name))
@@ -131,7 +134,7 @@ def _register_average_pools(axes: int) -> None:
 
 def _adaptive_sizes(axes: int, input: TensorMeta, output_size: Any) -> Shape:
     require_rank((axes + 1, axes + 2), input=input)
-    if isinstance(output_size, (tuple, list)) and type(output_size) is not TensorMeta:
+    if is_list(output_size):
         require(len(output_size) == axes, "needs {} output sizes, got {}", axes, len(output_size))
         output_size = [size if wanted is None else wanted for size, wanted in zip(input.shape[-axes:], output_size)]
     return per_axis(output_size, axes, "output size", 0)
@@ -190,10 +193,7 @@ def _register_backward(axes: int) -> None:
     def max_pool_backward(grad_output: TensorMeta, input: TensorMeta, *options: Any) -> TensorMeta:
         *window, indices = options
         require_shape(indices, grad_output.shape, "indices")
-        grad_input = gradient(grad_output, input, _windows(axes, input, *window), True)
-        if axes == 3 and _volume_channels_last(input):
-            return TensorMeta(input.shape, input.dtype, input.stride)
-        return grad_input
+        return gradient(grad_output, input, _windows(axes, input, *window), True)
 
     @register(f"aten.avg_pool{axes}d_backward.default")
     def avg_pool_backward(grad_output: TensorMeta, input: TensorMeta, *options: Any) -> TensorMeta:

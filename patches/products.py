@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import Dim, ceil_div, eq
+from shapetrace.dims import ceil_div, eq
 from shapetrace.meta import (
     CUDA,
     TensorMeta,
     broadcast_shapes,
     dense_strides,
-    mutates,
     refuse,
     register,
     require,
@@ -23,6 +22,7 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
+from shapetrace.patches.arguments import in_place, require_broadcast
 from shapetrace.patches.dtypes import HALVES, INEXACT, NUMBERS, require_cast, require_dtype
 from shapetrace.patches.layout import is_contiguous, same
 from shapetrace.patches.spellings import spellings, within
@@ -37,16 +37,6 @@ def product_dtype(first: TensorMeta, *others: TensorMeta | None, out_dtype: torc
     if out_dtype is not dtype and not (dtype in HALVES and out_dtype is torch.float32):
         refuse("cannot give {} from {}", out_dtype, dtype)
     return out_dtype
-
-
-def require_stretches(tensor: TensorMeta, shape: Sequence[Dim], name: str) -> None:
-    """Refuse a tensor that does not broadcast to this very shape."""
-    shape = tuple(shape)
-    if tensor.shape != shape[len(shape) - tensor.ndim :]:
-        message = f"cannot broadcast {name} of shape {{}} to {{}}"
-        require(tensor.ndim <= len(shape), message, tensor.shape, shape)
-        for got, wanted in zip(broadcast_shapes(shape, tensor.shape), shape):
-            require(eq(got, wanted), message, tensor.shape, shape)
 
 
 @register(*spellings("mm mm.default mm.dtype"))
@@ -96,7 +86,7 @@ def reversed_matmul(input: TensorMeta, other: TensorMeta) -> TensorMeta:
 def _added(input: TensorMeta, product: TensorMeta, *factors: TensorMeta) -> TensorMeta:
     if input.dtype is not product.dtype:
         same_dtype(input, *factors)
-    require_stretches(input, product.shape, "input")
+    require_broadcast(input, product.shape, "input")
     return product
 
 
@@ -129,16 +119,8 @@ def addmv(input: TensorMeta, mat: TensorMeta, vec: TensorMeta, *, beta: Any = 1,
     return _added(input, mv(mat, vec), mat)
 
 
-def _accumulating(rule: Any) -> Any:
-    def accumulate(input: TensorMeta, first: TensorMeta, second: TensorMeta, **scalars: Any) -> TensorMeta:
-        require_shape(input, rule(input, first, second, **scalars).shape, "input")
-        return mutates(input)
-
-    return accumulate
-
-
 for _rule in (addmm, baddbmm, addbmm, addmv):
-    register(*spellings(f"{_rule.__name__}_ {_rule.__name__}_.default"))(_accumulating(_rule))
+    register(*spellings(f"{_rule.__name__}_ {_rule.__name__}_.default"))(in_place(_rule))
 
 
 @register(F.linear)
@@ -149,7 +131,7 @@ def linear(input: TensorMeta, weight: TensorMeta, bias: TensorMeta | None = None
     require(eq(input.shape[-1], inner), "needs {} input features, got {}", inner, input.shape[-1])
     output = TensorMeta((*input.shape[:-1], features), product_dtype(input, weight))
     if bias is not None:
-        require_stretches(bias, output.shape if input.ndim > 1 or bias.ndim < 2 else (1, features), "bias")
+        require_broadcast(bias, output.shape if input.ndim > 1 or bias.ndim < 2 else (1, features), "bias")
         if bias.dtype is not output.dtype:
             # Only the fused product insists on one dtype. Otherwise the bias is added in place.
             if input.ndim == 2 or (bias.ndim == 1 and is_contiguous(input)):

@@ -24,6 +24,7 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
+from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import INEXACT, require_dtype
 from shapetrace.patches.spellings import spellings
 
@@ -50,7 +51,7 @@ class Stack(NamedTuple):
     @classmethod
     def of(cls, input: Any, *args: Any) -> Stack:
         batch_sizes, states, *rest = (None, *args) if isinstance(args[2], bool) else args
-        return cls(input, batch_sizes, states if type(states) in (tuple, list) else [states], *rest)
+        return cls(input, batch_sizes, states if is_list(states) else [states], *rest)
 
     @property
     def directions(self) -> int:

@@ -25,6 +25,7 @@ from shapetrace.meta import (
     same_dtype,
 )
 from shapetrace.meta.tensor import as_dim
+from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import BOOL, FLOATS, HALVES, INEXACT, require_dtype
 from shapetrace.patches.layout import in_format, suggested_format
 from shapetrace.patches.pooling import adaptive_average
@@ -65,8 +66,10 @@ def _register_upsampler(name: str, mode: str, axes: int, antialias: bool) -> Non
     @register(f"aten.{name}_backward.default")
     def upsample_backward(grad_output: TensorMeta, output_size: Any, input_size: Any, *options: Any) -> TensorMeta:
         require_shape(grad_output, (*input_size[:2], *output_size), "a gradient")
-        keeps_format = mode != "bicubic" and not antialias
-        return in_format(input_size, grad_output.dtype, suggested_format(grad_output) if keeps_format else None)
+        keeps_format = mode in ("bilinear", "trilinear") or ("nearest" in mode and axes == 2)
+        return in_format(
+            input_size, grad_output.dtype, suggested_format(grad_output) if keeps_format and not antialias else None
+        )
 
 
 for _kind, _name in _UPSAMPLERS.items():
@@ -87,7 +90,7 @@ def _plan(
     """The output sizes and the scale factors of an interpolation. ``None`` leaves torch to find fault with it."""
     axes = input.ndim - 2
     given = scale_factor if size is None else size
-    each = given if isinstance(given, (tuple, list)) and type(given) is not TensorMeta else (given,) * axes
+    each = given if is_list(given) else (given,) * axes
     if (size is None) == (scale_factor is None) or len(each) != axes or (recompute and size is not None):
         return None
     if mode == "area":
