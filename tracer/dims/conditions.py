@@ -65,7 +65,7 @@ def comparison(kind: str, expr: Expr) -> Condition:
     found = find_interned((kind, expr))
     if found is not None:
         return found
-    order = (0, expr.order[1], kind, expr.terms[0][1] < 0 if expr.terms else False, expr.order)
+    order = (0, expr.order[:2], kind, expr.terms[0][1] < 0 if expr.terms else False, expr.order)
     return intern(Condition, (kind, expr), kind=kind, expr=expr, parts=(), symbols=expr.symbols, order=order)
 
 

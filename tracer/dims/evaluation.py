@@ -31,9 +31,23 @@ def evaluate(x: Dim | Condition, sizes: Mapping[str, int]) -> int:
     if not isinstance(x, Condition):
         return x
     if x.parts:
-        return (all if x.kind == AND else any)(evaluate(part, sizes) for part in x.parts)
+        return _joined_value(x, sizes)
     value = _value(x.expr, sizes, {})
     return value >= 0 if x.kind == GE else (value == 0) == (x.kind == EQ)
+
+
+def _joined_value(condition: Condition, sizes: Mapping[str, int]) -> bool:
+    """Parts are sorted, so in `n == 0 or 8//n > 1` the one that decides may come after the one that cannot."""
+    decisive, undefined = condition.kind != AND, None
+    for part in condition.parts:
+        try:
+            if evaluate(part, sizes) == decisive:
+                return decisive
+        except ZeroDivisionError as error:
+            undefined = error
+    if undefined is not None:
+        raise undefined
+    return not decisive
 
 
 def _value(expr: Expr, sizes: Mapping[str, int], known: dict[Expr, int]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from shapetrace.dims.expr import MAX, MIN, Dim, Expr, atom, order_of, terms_of
 from shapetrace.dims.prover import bounds, nonnegative
 
-_MOST_COMPARED = 8  # comparing every pair is quadratic
+MOST_COMPARED = 8  # comparing every pair is quadratic
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -30,14 +30,14 @@ def extreme(kind: int, operands: Iterable[Dim], proves: Callable[[Dim], bool] = 
             if key not in best or sign * const > best[key][0]:
                 best[key] = sign * const, arg
     args = sorted((arg for _, arg in best.values()), key=lambda arg: (not isinstance(arg, Expr), order_of(arg)))
-    if len(args) <= _MOST_COMPARED:
+    if len(args) <= MOST_COMPARED:
         for arg in args[::-1]:
             others = [other for other in args if other is not arg]
             if any(proves(other - arg if kind == MAX else arg - other) for other in others):
                 args = others
     if len(args) == 1:
         return args[0]
-    measure = bounds if len(args) <= _MOST_COMPARED else _interval
+    measure = bounds if len(args) <= MOST_COMPARED else _interval
     lows, highs = zip(*map(measure, args))
     return atom(kind, tuple(args), pick(lows), pick(highs))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf
+from math import inf, prod
 from typing import Any
 
 from shapetrace.dims.comparisons import eq, ge, le
@@ -15,7 +15,7 @@ from shapetrace.dims.intervals import Range
 from shapetrace.dims.periodic import Residues, allowed_residues, intersect, stride_of
 from shapetrace.dims.polynomials import factors, symbols_in
 from shapetrace.dims.prover import Point, Prover, bounds
-from shapetrace.dims.rewriting import Rule, rule_from, solved_for_symbol, use_strides
+from shapetrace.dims.rewriting import Multiple, Rule, multiple_from, rule_from, solved_for_symbol, use_strides
 
 _MOST_CHECKED = 32  # conditions that a sample point is checked against
 
@@ -40,7 +40,7 @@ class Facts:
         self._residues: dict[Expr, Residues] = {}
         self._strides: dict[Expr, tuple[int, int]] = {}
         self._relations: dict[Expr, tuple[Expr, ...]] = {}
-        self._rules: dict[Expr, tuple[Rule, ...]] = {}
+        self._rules: dict[str, tuple[Multiple | Rule, ...]] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -109,10 +109,22 @@ class Facts:
         if len(expr.terms) > 1 or others or abs(sign) != 1:
             for factor in atoms_of(expr):
                 self._relations[factor] = (*self._relations.get(factor, ()), expr)
+            self._share_limit(expr)
         elif sign > 0:
             self._narrow(variable, -expr.const, inf)
         else:
             self._narrow(variable, -inf, expr.const)
+
+    def _share_limit(self, expr: Expr) -> None:
+        """`batch*seq <= 100` limits each factor too."""
+        lows = {factor: self._prover.interval(factor)[0] for factor in atoms_of(expr)}
+        if min(lows.values()) < 0 or any(coefficient > 0 for _, coefficient in terms_of(expr)):
+            return
+        for monomial, coefficient in terms_of(expr):
+            for index, factor in enumerate(monomial):
+                times = -coefficient * prod(lows[other] for other in monomial[:index] + monomial[index + 1 :])
+                if times:
+                    self._narrow(factor, -inf, expr.const // times)
 
     def _narrow(self, variable: Expr, low: float, high: float) -> None:
         least, most = self._ranges.get(variable, (variable.low, variable.high))
@@ -150,9 +162,9 @@ class Facts:
         for side in (zero, -zero):
             self._learn_bound(side)
             self._learn(ge(side, 0))
-        rule = rule_from(zero)
-        if rule is not None:
-            self._rules[rule.monomial[0]] = (*self._rules.get(rule.monomial[0], ()), rule)
+        for rule in filter(None, (multiple_from(zero), rule_from(zero))):
+            name = min((rule.base if isinstance(rule, Multiple) else rule.monomial[0]).symbols)
+            self._rules[name] = (*self._rules.get(name, ()), rule)
 
     def _replace(self, symbol: Expr, value: Dim) -> None:
         name = str(symbol.name)
@@ -289,8 +301,8 @@ class Facts:
         if isinstance(result, Expr) and result.args:
             result = self._settle(result)
         if self._rules and isinstance(result, Expr):
-            for factor in atoms_of(result):
-                for rule in self._rules.get(factor, ()):
+            for name in sorted(result.symbols):
+                for rule in self._rules.get(name, ()):
                     result = rule.apply(result)
         done[dim] = result
         return result

@@ -9,7 +9,7 @@ from typing import NoReturn
 from shapetrace.dims.comparisons import eq, ge, gt, le, lt, ne
 from shapetrace.dims.conditions import Condition, all_of, any_of, comparisons_in, negate
 from shapetrace.dims.expr import Dim, Expr, all_terms, symbol, total
-from shapetrace.dims.extremes import maximum, minimum
+from shapetrace.dims.extremes import MOST_COMPARED, maximum, minimum
 from shapetrace.dims.polynomials import symbols_in
 
 MAX_LENGTH = 200_000  # characters
@@ -219,7 +219,7 @@ class _Parser:
             args = [self.number(arg, index) for arg in self.bracketed(index, several=True)]
             if len(args) < 2:
                 self.fail(f"{token} needs at least two operands", index)
-            self.spend(min(len(args), 8) * 20 + sum(map(_size, args)), index)
+            self.spend(min(len(args), MOST_COMPARED) ** 2 * 100 + sum(map(_size, args)), index)
             return self.checked((minimum if token == "min" else maximum)(*args), index)
         if self.take("True", "False"):
             return token == "True"

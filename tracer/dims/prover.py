@@ -18,7 +18,6 @@ from shapetrace.dims.expr import (
     Monomial,
     Term,
     atoms_of,
-    by_order,
     from_terms,
     terms_of,
 )
@@ -132,7 +131,7 @@ class Prover:
             best = max(best, self._from_corner(dim))
             if best >= goal:
                 return best
-        atoms = sorted(atoms_of(dim), key=by_order, reverse=True)
+        atoms = sorted(atoms_of(dim), key=lambda factor: (-factor.order[0], len(self._relations.get(factor, ()))))
         for fact, scale, rest in self._cancellations(dim, atoms, used):
             found = self._lowest(rest, (goal - 1) * scale + 1, (*used, fact))
             if found != -inf:
@@ -189,6 +188,8 @@ class Prover:
                             scale = weight // shared
                             yield fact, scale, scale * expr - from_terms({rest: coefficient // shared}) * fact
                             break
+            if variable.kind == SYMBOL and sum_range(terms, 0, self.interval)[0] == -inf and len(terms[0][0]) == 1:
+                return  # every proof must bound this term, so starting with another gains nothing
 
     def _definition(self, variable: Expr) -> list[Dim]:
         """What an atom's meaning makes at least 0."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shapetrace.dims.evaluation import rebuild, substitute
 from shapetrace.dims.expr import (
+    FLOOR,
     SYMBOL,
     Dim,
     Expr,
@@ -67,37 +68,72 @@ def rule_from(zero: Expr) -> Rule | None:
     return Rule(monomial, coefficient, from_terms({monomial: coefficient}) - zero)
 
 
+class Multiple(NamedTuple):
+    """`base % modulus == residue`, so that `base` is `modulus*k + residue` for some `k`."""
+
+    base: Expr
+    modulus: int
+    residue: int
+
+    def count(self) -> Expr:
+        """A stand-in for `k`, under a name that no symbol can have."""
+        return unchecked_symbol(f"{self.base.order[1]}/", -inf)
+
+    def in_counts(self, floor: Expr) -> Dim:
+        """`(base + a)//d` in terms of `k`, if `d` divides the modulus; any other atom stays."""
+        top, step = self.base.args if self.base.kind == FLOOR else (self.base, 1)
+        if floor.kind != FLOOR or not isinstance(floor.args[1], int) or not isinstance(step, int):
+            return floor
+        offset, divisor = floor.args[0] - top, floor.args[1] // step
+        if isinstance(offset, Expr) or offset % step or floor.args[1] % step or self.modulus % divisor:
+            return floor
+        return self.modulus // divisor * self.count() + (self.residue + offset // step) // divisor
+
+    def apply(self, dim: Dim) -> Dim:
+        if not isinstance(dim, Expr) or all(self.in_counts(factor) is factor for factor in atoms_of(dim)):
+            return dim
+        forward = total(product((value, *map(self.in_counts, monomial))) for monomial, value in all_terms(dim))
+        return _from_counts(forward, {self.count(): self})
+
+
+def multiple_from(zero: Expr) -> Multiple | None:
+    """The divisibility that `zero == 0` states, as `h//4 - 2*(h//8) == 0` does."""
+    monomial, coefficient = max(terms_of(zero), key=lambda term: abs(term[1]))
+    rest = zero - from_terms({monomial: coefficient})
+    if abs(coefficient) == 1 or not isinstance(rest, Expr):
+        return None
+    rest = rest if terms_of(rest)[0][1] > 0 else -rest
+    base = rest - rest.const
+    assert isinstance(base, Expr)
+    return Multiple(base, abs(coefficient), -rest.const % abs(coefficient))
+
+
 def use_strides(expr: Expr, strides: Mapping[Expr, tuple[int, int]]) -> Dim:
     """One form for formulas that are equal given `h % m == r`: write `h` as `m*k + r`, simplify, and go back."""
-    counts = {}
-    forward = {}
-    for symbol, (modulus, residue) in strides.items():
-        if symbol.name in expr.symbols:
-            count = unchecked_symbol(f"{symbol.name}/", -inf)
-            counts[count] = symbol, modulus, residue
-            forward[str(symbol.name)] = modulus * count + residue
-    if not counts:
-        return expr
+    multiples = [Multiple(symbol, *stride) for symbol, stride in strides.items() if symbol.name in expr.symbols]
+    forward = {str(each.base.name): each.modulus * each.count() + each.residue for each in multiples}
+    return _from_counts(substitute(expr, forward), {each.count(): each for each in multiples})
 
-    def back(dim: Dim) -> Dim:
-        if not isinstance(dim, Expr):
-            return dim
-        return total(term_back(*term) for term in all_terms(dim))
 
-    def term_back(monomial: Monomial, coefficient: int) -> Dim:
+def _from_counts(dim: Dim, counts: Mapping[Expr, Multiple]) -> Dim:
+    if not isinstance(dim, Expr) or not any(count.name in dim.symbols for count in counts):
+        return dim
+    terms = []
+    for monomial, coefficient in all_terms(dim):
         ours = [counts[factor] for factor in monomial if factor in counts]
         rest = [
-            factor if factor.kind == SYMBOL else rebuild(factor, back) for factor in monomial if factor not in counts
+            rebuild(factor, lambda arg: _from_counts(arg, counts)) if factor.args else factor
+            for factor in monomial
+            if factor not in counts
         ]
         # Deal the coefficient out evenly, so that an area is (h//2)*(w//2) and not h*(w//4).
-        divisors = [modulus for _, modulus, _ in ours]
+        divisors = [each.modulus for each in ours]
         while any(gcd(coefficient, divisor) > 1 for divisor in divisors):
             for index, divisor in enumerate(divisors):
                 shared = gcd(coefficient, divisor)
                 step = next((prime for prime in (2, 3, 5, 7) if shared % prime == 0), shared)
                 coefficient, divisors[index] = coefficient // step, divisor // step
-        # (m//d)*k = h//d - r//d, for d that divides m
-        sizes = [symbol // divisor - residue // divisor for (symbol, _, residue), divisor in zip(ours, divisors)]
-        return product((coefficient, *sizes, *rest))
-
-    return back(substitute(expr, forward))
+        # (m//d)*k = base//d - r//d, for d that divides m
+        sizes = [each.base // divisor - each.residue // divisor for each, divisor in zip(ours, divisors)]
+        terms.append(product((coefficient, *sizes, *rest)))
+    return total(terms)
