@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -109,3 +110,23 @@ def require_cast(source: torch.dtype, target: torch.dtype) -> None:
     """Refuse to write a result into a tensor of a lower kind, as in ``ints += 0.5``."""
     if source is not target and not torch.can_cast(source, target):
         refuse("cannot write a result of {} into a tensor of {}", source, target)
+
+
+def supported(dtype: torch.dtype, allowed: Collection[torch.dtype]) -> torch.dtype:
+    """``require_dtype`` that lets rare dtypes such as float8 pass: their kernels vary with device and release."""
+    return require_dtype(dtype, allowed) if dtype in COMMON else dtype
+
+
+def require_fit(value: Any, dtype: torch.dtype) -> None:
+    """Refuse a number that overflows the dtype, as -1e9 does float16."""
+    if not isinstance(value, (int, float, complex)) or dtype not in REALS:
+        return
+    if dtype.is_floating_point:
+        fits = not torch.finfo(dtype).max < abs(value.real) < math.inf
+    else:
+        limits = torch.iinfo(dtype)
+        # A negative int wraps round in an unsigned dtype.
+        least = -limits.max if limits.min == 0 and isinstance(value, int) else limits.min
+        fits = least <= value.real <= limits.max
+    if not fits or value.imag:
+        refuse("cannot convert {} to {} without overflow", value, dtype)
