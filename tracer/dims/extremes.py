@@ -33,13 +33,20 @@ def extreme(kind: int, operands: Iterable[Dim], proves: Callable[[Dim], bool] = 
     if len(args) <= MOST_COMPARED:
         for arg in args[::-1]:
             others = [other for other in args if other is not arg]
-            if any(proves(other - arg if kind == MAX else arg - other) for other in others):
+            gaps = (other - arg if kind == MAX else arg - other for other in others)
+            if any(proves(gap) if _is_small(gap) else _interval(gap)[0] >= 0 for gap in gaps):
                 args = others
     if len(args) == 1:
         return args[0]
-    measure = bounds if len(args) <= MOST_COMPARED else _interval
-    lows, highs = zip(*map(measure, args))
+    lows, highs = zip(
+        *[bounds(arg) if len(args) <= MOST_COMPARED and _is_small(arg) else _interval(arg) for arg in args]
+    )
     return atom(kind, tuple(args), pick(lows), pick(highs))
+
+
+def _is_small(dim: Dim) -> bool:
+    """Sizes are small. Costs are not, and a search for a proof about them is slow and seldom ends well."""
+    return not isinstance(dim, Expr) or dim.size <= 16
 
 
 def _interval(dim: Dim) -> tuple[float, float]:

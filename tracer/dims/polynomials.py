@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 from math import gcd
 
@@ -140,6 +141,21 @@ def product_offset(expr: Expr) -> int:
         if result is not None and isinstance(result[0], Expr):
             return result[1]
     return expr.const
+
+
+def shifted_terms(dim: Dim, starts: Mapping[Expr, int]) -> dict[Monomial, int]:
+    """The coefficients once each atom stands for its distance from its start."""
+    shifted: dict[Monomial, int] = {}
+    for monomial, coefficient in all_terms(dim):
+        parts: dict[Monomial, int] = {(): coefficient}
+        for factor in monomial:
+            start, before = starts.get(factor, 0), parts
+            parts = {(*part, factor): value for part, value in before.items()}
+            for part, value in before.items() if start else ():
+                parts[part] = parts.get(part, 0) + value * start
+        for part, value in parts.items():
+            shifted[part] = shifted.get(part, 0) + value
+    return {monomial: value for monomial, value in shifted.items() if value}
 
 
 def linear_coefficient(expr: Expr, variable: Expr) -> int:

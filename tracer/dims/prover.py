@@ -15,14 +15,12 @@ from shapetrace.dims.expr import (
     SYMBOL,
     Dim,
     Expr,
-    Monomial,
-    Term,
     atoms_of,
     from_terms,
     terms_of,
 )
 from shapetrace.dims.intervals import Range, product_range, quotient_range, sum_range
-from shapetrace.dims.polynomials import content, shrink, split, symbols_in, without
+from shapetrace.dims.polynomials import content, shifted_terms, shrink, split, symbols_in, without
 
 _STEPS = 48  # for one question; running out means "unknown"
 _MOST_TERMS = 32
@@ -146,21 +144,13 @@ class Prover:
 
     def _from_corner(self, expr: Expr) -> float:
         """A lower bound with each atom measured from its least value, which sees that `(h - 2)*(w - 2)` grows."""
-        starts = {factor: low for factor in atoms_of(expr) if (low := self.interval(factor)[0]) != -inf}
-        shifted: dict[Monomial, int] = {(): expr.const}
-        for monomial, coefficient in expr.terms:
-            parts: list[Term] = [((), coefficient)]
-            for factor in monomial:
-                start = int(starts.get(factor, 0))
-                parts = [((*m, factor), c) for m, c in parts] + [(m, c * start) for m, c in parts if start]
-            for part, value in parts:
-                shifted[part] = shifted.get(part, 0) + value
+        starts = {factor: int(low) for factor in atoms_of(expr) if (low := self.interval(factor)[0]) != -inf}
 
         def distance(factor: Expr) -> Range:
             low, high = self.interval(factor)
             return (0, high if high == inf else high - low) if factor in starts else (low, high)
 
-        return sum_range([term for term in shifted.items() if term[1]], 0, distance)[0]
+        return sum_range(shifted_terms(expr, starts).items(), 0, distance)[0]
 
     def _cancellations(self, expr: Expr, atoms: list[Expr], used: tuple[Expr, ...]) -> Iterator[tuple[Expr, int, Dim]]:
         """`(fact, scale, rest)` with `scale*expr >= rest`, where a multiple of the fact has cancelled a term."""

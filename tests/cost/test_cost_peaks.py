@@ -1,0 +1,38 @@
+"""The peak's formula against a step-by-step count, on made-up lifetimes."""
+
+import random
+
+from shapetrace.analysis.peaks import Peaks
+from shapetrace.dims import Facts, evaluate, parse, symbol
+
+SYMBOLS = {"b": symbol("b"), "h": symbol("h"), "z": symbol("z", None)}
+SIZES = [
+    parse(text, SYMBOLS) for text in ("1", "b", "b*h", "b*h*h", "b*(h//2)", "(h - 1)*(h - 1)", "h % 3", "z*z", "z")
+]
+
+
+def test_no_step_that_can_be_the_peak_is_dropped():
+    for seed in range(300):
+        rng = random.Random(seed)
+        count, kinds = rng.randint(1, 40), rng.sample(SIZES, rng.randint(1, 4))
+        lives = []
+        for _ in range(rng.randint(0, 50)):
+            born = rng.randint(-1, count - 1)
+            died = rng.choice([None, rng.randint(max(born, 0), count - 1), max(born, 0)])
+            lives.append((rng.randint(1, 30) * rng.choice(kinds), born, died))
+        steps = rng.sample(range(count), rng.randint(1, count))
+        peak = Peaks(lives, count, Facts()).formula(steps)
+        for _ in range(8):
+            reach = rng.choice([2, 6, 300])
+            sizes = {"b": rng.randint(1, reach), "h": rng.randint(1, reach), "z": rng.randint(-reach, reach)}
+            values = [(evaluate(size, sizes), born, count if died is None else died) for size, born, died in lives]
+            expected = max(sum(size for size, born, died in values if born <= step <= died) for step in steps)
+            assert evaluate(peak, sizes) == expected, (seed, sizes)
+
+
+def test_a_thousand_like_layers_leave_their_two_ends():
+    layers, b = 1000, SYMBOLS["b"]
+    activations = [(8 * b, index, 2 * layers - 1 - index) for index in range(layers)]
+    gradients = [(100, layers + index, None) for index in range(layers)]
+    peak = Peaks(activations + gradients, 2 * layers, Facts()).formula(range(2 * layers))
+    assert peak == "8*b + 100 + max(7992*b, 99900)"

@@ -1,0 +1,91 @@
+"""Parameters, FLOPs and memory of a trace, as formulas."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import accumulate
+
+from shapetrace.dims import Dim, evaluate
+from shapetrace.meta import TensorMeta
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The cost of one module, children included, or of one forward node."""
+
+    params: Dim = 0
+    flops: Dim = 0
+    backward_flops: Dim = 0
+    saved_bytes: Dim = 0
+    peak_bytes: Dim = 0  # the most memory alive in the whole model while this part runs
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A storage, alive from step ``born`` to step ``died`` inclusive; -1 and None are before and after the step."""
+
+    name: str  # a weight's or input's path, or the node that made it
+    kind: str  # "parameter", "buffer", "input", "constant", "activation", "gradient" or "optimizer"
+    nbytes: Dim
+    meta: TensorMeta
+    born: int
+    died: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Cost:
+    """What a step costs: formulas, and plain ints after ``at``.
+
+    >>> t = trace(nn.Linear(8, 4), spec("batch 8"), backward=True)
+    >>> t.cost.flops, t.at(batch=2).cost.saved_bytes
+    (64*batch, 64)
+    """
+
+    params: Dim
+    flops: Dim
+    backward_flops: Dim
+    saved_bytes: Dim
+    peak_bytes: Dim
+    by_module: dict[str, Share]
+    by_node: dict[str, Share]  # by the forward node's name
+    steps: list[tuple[str, str]] = field(default_factory=list)  # (phase, node name); phase may also be "optimizer"
+    blocks: list[Block] = field(default_factory=list)  # with steps, gives memory over time at any sizes
+    notes: list[str] = field(default_factory=list)  # bounds that were used, and what is left out
+    example: dict[str, int] = field(default_factory=dict)  # sizes at which alive_at_peak orders what is still symbolic
+
+    def __repr__(self) -> str:
+        return f"Cost({', '.join(f'{name}={getattr(self, name)}' for name in Share.__slots__)})"
+
+    @property
+    def alive_at_peak(self) -> list[Block]:
+        """The storages alive at the peak, largest first, at the given sizes or else the example's."""
+        sizes = defaultdict(lambda: 1, self.example)
+        value = cache(lambda nbytes: evaluate(nbytes, sizes))
+        changes = [0] * (len(self.steps) + 2)
+        for block in self.blocks:
+            changes[max(block.born, 0)] += value(block.nbytes)
+            changes[-1 if block.died is None else block.died + 1] -= value(block.nbytes)
+        levels = list(accumulate(changes))
+        step = levels.index(max(levels))
+        alive = [block for block in self.blocks if block.born <= step and (block.died is None or step <= block.died)]
+        return sorted(alive, key=lambda block: -value(block.nbytes))
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> Cost:
+        """A copy with every formula passed through ``change``."""
+        change = cache(change)
+        metas = {id(block.meta): block.meta for block in self.blocks}  # equal ones may differ in device
+        metas = {key: meta.map_dims(change) for key, meta in metas.items()}
+
+        def share(old: Share | Cost) -> list[Dim]:
+            return [change(getattr(old, name)) for name in Share.__slots__]
+
+        return replace(
+            self,
+            **dict(zip(Share.__slots__, share(self))),  # type: ignore[arg-type]
+            by_module={path: Share(*share(old)) for path, old in self.by_module.items()},
+            by_node={name: Share(*share(old)) for name, old in self.by_node.items()},
+            blocks=[Block(b.name, b.kind, change(b.nbytes), metas[id(b.meta)], b.born, b.died) for b in self.blocks],
+        )

@@ -1,0 +1,133 @@
+"""FLOPs of one ATen call, two per multiply-add, as `torch.utils.flop_counter` counts them.
+
+Its own formulas compare sizes with `!=`, which would part two formulas that only a guard makes equal.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shapetrace.capture.recording import Call
+from shapetrace.dims import Dim, Expr, product, total
+from shapetrace.meta import TensorMeta, map_leaves
+
+_Formula = Callable[..., Dim]  # takes the call's result, then its positional arguments
+_FORMULAS: dict[str, _Formula] = {}
+
+_UNCOUNTED = {f"aten::{name}" for name in ("mv", "addmv", "addbmm", "addmm_", "baddbmm_", "_trilinear", "conv_tbc")}
+
+
+def _counts(*names: str) -> Callable[[_Formula], _Formula]:
+    def register(formula: _Formula) -> _Formula:
+        _FORMULAS.update({f"aten::{name}": formula for name in names})
+        return formula
+
+    return register
+
+
+@_counts("mm", "bmm", "_scaled_mm")
+def _product(_: Any, a: TensorMeta, b: TensorMeta, *rest: Any) -> Dim:
+    return product((2, *a.shape, b.shape[-1]))
+
+
+@_counts("addmm", "baddbmm")
+def _product_with_bias(result: Any, bias: TensorMeta, *operands: Any) -> Dim:
+    return _product(result, *operands)
+
+
+@_counts("_grouped_mm")
+def _grouped_product(_: Any, a: TensorMeta, b: TensorMeta, *rest: Any) -> Dim:
+    # The groups of a 2-D operand share out its rows or columns, so each meets one matrix only.
+    return product((2, *(a.shape[-2:] if b.ndim == 2 else a.shape), b.shape[-1]))
+
+
+def _slide(weight: TensorMeta, positions: TensorMeta) -> Dim:
+    """The whole weight, applied at each position of each sample."""
+    return product((2, *weight.shape, positions.shape[0], *positions.shape[2:]))
+
+
+@_counts("convolution", "_convolution", "convolution_overrideable")
+def _convolution(result: TensorMeta, input: TensorMeta, weight: TensorMeta, *options: Any) -> Dim:
+    transposed = options[4]
+    return _slide(weight, input if transposed else result)
+
+
+@_counts("convolution_backward")
+def _convolution_backward(_: Any, grad: TensorMeta, input: TensorMeta, weight: TensorMeta, *options: Any) -> Dim:
+    transposed, groups, wanted = options[4], options[6], options[7]
+    # The counter takes the weight's gradient to be ungrouped.
+    return _slide(weight, input if transposed else grad) * (wanted[0] + wanted[1] * groups)
+
+
+_ATTENTION = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+]
+
+
+@_counts(*_ATTENTION)
+def _attention(_: Any, query: TensorMeta, key: TensorMeta, value: TensorMeta, *rest: Any) -> Dim:
+    return product((2, *query.shape[:-1], key.shape[-2], query.shape[-1] + value.shape[-1]))
+
+
+@_counts(*[f"{name}_backward" for name in _ATTENTION])
+def _attention_backward(_: Any, grad: Any, query: TensorMeta, key: TensorMeta, value: TensorMeta, *rest: Any) -> Dim:
+    # The scores are computed again.
+    return product((2, *query.shape[:-1], key.shape[-2], 3 * query.shape[-1] + 2 * value.shape[-1]))
+
+
+@_counts("_cudnn_rnn")
+def _recurrent(_: Any, input: TensorMeta, weights: Sequence[TensorMeta], *rest: Any) -> Dim:
+    """Each matrix meets each time step of each sample once."""
+    return product((2, *input.shape[:-1], total(weight.numel() for weight in weights if weight.ndim == 2)))
+
+
+@_counts("mkldnn_rnn_layer")
+def _recurrent_layer(result: Any, input: TensorMeta, *weights: Any) -> Dim:
+    return _recurrent(result, input, weights[:2])
+
+
+@_counts("_cudnn_rnn_backward")
+def _recurrent_backward(result: Any, *args: Any) -> Dim:
+    weights_wanted = args[-1][3]
+    return _recurrent(result, *args) * (1 + weights_wanted)
+
+
+@_counts("mkldnn_rnn_layer_backward")
+def _recurrent_layer_backward(result: Any, *args: Any) -> Dim:
+    return 2 * _recurrent_layer(result, *args)
+
+
+def flops_of(call: Call) -> tuple[Dim, str | None]:
+    """The FLOPs, and what a reader should know about that number."""
+    schema = getattr(call.target, "_schema", None)
+    if schema is None:
+        return 0, None
+    name = schema.name
+    if name in _FORMULAS:
+        note = None
+        if name == "aten::convolution_backward" and call.args[9] != 1 and call.args[10][1]:
+            note = "Backward FLOPs count a grouped convolution's weight gradient as ungrouped, as flop_counter does."
+        return _FORMULAS[name](call.result, *call.args), note
+    if name in _UNCOUNTED:
+        return 0, f"FLOPs leave out {name}, as flop_counter does."
+    if name.startswith(("aten::", "prim::")):
+        return 0, None
+    count = _registered(call)
+    return (0, f"FLOPs leave out {name}, which has no formula for flop_counter.") if count is None else (count, None)
+
+
+def _registered(call: Call) -> Dim | None:
+    """What a formula given to `register_flop_formula` makes of a custom op's shapes."""
+    counter = sys.modules.get("torch.utils.flop_counter")  # slow to import, and whoever registered one has done so
+    formula = counter and counter.flop_registry.get(call.target.overloadpacket)
+    if not formula:
+        return None
+    shapes = map_leaves(lambda x: x.shape if type(x) is TensorMeta else x, (call.args, call.kwargs, call.result))
+    try:
+        count = formula(*shapes[0], **shapes[1], out_val=shapes[2])
+    except Exception:  # it wants real tensors or plain ints
+        return None
+    return count if isinstance(count, (int, Expr)) else None

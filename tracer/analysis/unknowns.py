@@ -1,0 +1,52 @@
+"""Sizes that data or a library decides, replaced by their bounds, with a note for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from shapetrace.capture.recording import Symbol
+from shapetrace.dims import Dim, Facts, free_symbols, ge, maximum, substitute
+
+
+class Worst:
+    """Gives the most that a cost can be, whatever values the symbols of the given origins take."""
+
+    def __init__(self, symbols: Mapping[str, Symbol], facts: Facts, origins: tuple[str, ...]) -> None:
+        self._symbols = {name: symbol for name, symbol in symbols.items() if symbol.origin in origins}
+        self._age = {name: index for index, name in enumerate(self._symbols)}
+        self._facts = facts
+        self._done: dict[Dim, Dim] = {}
+        self._used: dict[str, str] = {}
+
+    def __call__(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._done:
+            result = self._facts.simplify(dim)
+            # A bound may name an older symbol, so the newest goes first.
+            while names := self._symbols.keys() & free_symbols(result):
+                result = self._without(result, max(names, key=self._age.__getitem__))
+            self._done[dim] = result
+        return self._done[dim]
+
+    def _without(self, dim: Dim, name: str) -> Dim:
+        symbol = self._symbols[name]
+        where = f" ({symbol.source})" if symbol.source else ""
+        least, upper = symbol.lower or 0, symbol.upper
+        if upper is None and (high := self._facts.bounds(symbol.formula)[1]) != float("inf"):
+            upper = int(high)
+        if symbol.origin == "library":
+            self._used[name] = f"Memory whose size only a library such as cuDNN knows is left out{where}."
+            return substitute(dim, {name: least})
+        if upper is None:
+            value = least if symbol.example is None else symbol.example
+            self._used[name] = f"Data decides a size that has no bound{where}: costs take it as {value}."
+            return substitute(dim, {name: value})
+        self._used[name] = f"Data decides a size{where}: costs take its upper bound, {upper}."
+        at_most = substitute(dim, {name: upper})
+        if ge(substitute(dim, {name: symbol.formula + 1}), dim) is True:
+            return at_most
+        return maximum(at_most, substitute(dim, {name: least}))  # as for the rows that a mask leaves out
+
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self._used[name] for name in self._symbols if name in self._used))
