@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from support.browser import Reader, chromium, find_chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if find_chromium() is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("the viewer's tests need Chromium on PATH: apt-get install chromium")
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    tab = browser.new_page(viewport={"width": 1280, "height": 860}, offline=True)
+    tab.set_default_timeout(20_000)
+    return tab
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens a trace, or a page's text, from a file. Any error in the page or request from it fails the test."""
+    path = tmp_path / "trace.html"
+    problems = []
+    listeners = {
+        "pageerror": lambda error: problems.append(error.stack),
+        "console": lambda message: problems.append(message.text),
+        "request": lambda request: request.url == path.as_uri() or problems.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+
+    def show(t):
+        path.write_text(t if isinstance(t, str) else t.to_html(), encoding="utf-8")
+        tab.goto(path.as_uri())
+        return Reader(tab)
+
+    yield show
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not problems

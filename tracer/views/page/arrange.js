@@ -1,0 +1,150 @@
+// Lays out the children of one open box, top to bottom.
+//
+// Nodes take the even layers. An edge has a cell in each layer that it crosses, and its label lies to its right in
+// an odd one.
+// dagre orders the cells of each layer so that few edges cross, and gives each a first position.
+
+import { straighten } from "./straighten.js";
+
+// The gap between two rows is a band for labels, which every edge crosses upright, with room to turn above and below.
+const GAP = { band: 14, above: 4, below: 8, most: 46 };
+
+/**
+ * `nodes` are `{ width, height, port, fed }`, in an order where edges run forward. `port` is "in" or "out" for a point on
+ * the box's border, and `fed` says that the model's data starts there. `edges` are `{ from, to, label, fromX, toX }`:
+ * two indices, the room for a label, and where the edge meets each node, from its centre.
+ *
+ * Returns the size of the whole, the top centre of each node, and each edge's points and label position.
+ */
+export function arrange(nodes, edges) {
+  const rows = assignRows(nodes, edges);
+  const cells = nodes.map((node, index) => ({ layer: 2 * rows[index], width: node.width, solid: !node.port }));
+  const labelled = chooseLabels(edges, rows);
+  const steps = [];
+  const chains = edges.map((edge, index) => {
+    const chain = [cells[edge.from]];
+    for (let layer = chain[0].layer + 1; layer < cells[edge.to].layer; layer++) {
+      chain.push({ layer, width: 0 });
+      cells.push(chain.at(-1));
+    }
+    if (labelled[index]) chain[2 * Math.floor((chain.length - 1) / 4) + 1].width = edge.label;
+    chain.push(cells[edge.to]);
+    for (let at = 1; at < chain.length; at++) {
+      const upperX = at === 1 ? edge.fromX : -chain[at - 1].width / 2;
+      const lowerX = at === chain.length - 1 ? edge.toX : -chain[at].width / 2;
+      steps.push({ upper: chain[at - 1], lower: chain[at], upperX, lowerX, edge, span: chain.length });
+    }
+    return chain;
+  });
+
+  order(cells.slice(0, nodes.length), edges, chains);
+  const main = mainPath(nodes, edges);
+  for (const step of steps) step.priority = main.has(step.edge) ? 2 : step.span > 3 ? 1 : 0;
+  const width = straighten(cells, steps);
+  const layers = stack(nodes, cells, steps);
+  return {
+    width,
+    height: layers.at(-1)?.bottom ?? 0,
+    nodes: nodes.map((_, index) => ({ x: cells[index].x, y: layers[cells[index].layer].top })),
+    edges: chains.map((chain) => {
+      const inner = chain.slice(1, -1);
+      const label = inner.find((cell) => cell.width);
+      const band = ({ layer }) => layers[layer].band ?? [layers[layer].top, layers[layer].bottom];
+      return {
+        leaves: layers[chain[0].layer].bottom,
+        enters: layers[chain.at(-1).layer].top,
+        points: inner.flatMap((cell) => band(cell).map((y) => ({ x: cell.x - cell.width / 2, y }))),
+        label: label && { x: label.x - label.width / 2, y: band(label)[0] + GAP.band / 2 },
+      };
+    }),
+  };
+}
+
+/** Data moves as high as it can. What does not depend on it, such as a transposed weight, sinks to its consumer. */
+function assignRows(nodes, edges) {
+  const first = nodes.some((node) => node.port === "in") ? 1 : 0;
+  const rows = nodes.map((node) => (node.port === "in" ? 0 : first));
+  const fed = nodes.map((node) => node.fed);
+  const forward = edges.toSorted((a, b) => a.from - b.from);
+  for (const { from, to } of forward) {
+    rows[to] = Math.max(rows[to], rows[from] + 1);
+    fed[to] ||= fed[from];
+  }
+  const last = Math.max(...rows.map((row, index) => (nodes[index].port === "out" ? row : row + 1)));
+  nodes.forEach((node, index) => (rows[index] = node.port === "out" ? last : rows[index]));
+  const sunk = new Set();
+  for (const { from, to } of forward.reverse()) {
+    if (fed[from]) continue;
+    rows[from] = sunk.has(from) ? Math.min(rows[from], rows[to] - 1) : rows[to] - 1;
+    sunk.add(from);
+  }
+  const used = [...new Set(rows)].sort((a, b) => a - b);
+  return rows.map((row) => used.indexOf(row));
+}
+
+/** A tensor that forks is labelled on its shortest edge, and again on any edge that carries it far. */
+function chooseLabels(edges, rows) {
+  const span = (edge) => rows[edge.to] - rows[edge.from];
+  const seen = new Set();
+  const chosen = new Set();
+  for (const edge of edges.filter(({ label }) => label).sort((a, b) => span(a) - span(b))) {
+    const fork = `${edge.from} ${edge.fromX} ${edge.label}`;
+    if (!seen.has(fork) || span(edge) > 3) chosen.add(edge);
+    seen.add(fork);
+  }
+  return edges.map((edge) => chosen.has(edge));
+}
+
+/** The edges of the longest path, which is drawn as a straight spine. */
+function mainPath(nodes, edges) {
+  const best = nodes.map((node) => ({ length: node.fed ? nodes.length : 0, edge: null }));
+  for (const edge of edges.toSorted((a, b) => a.from - b.from)) {
+    const length = best[edge.from].length + 1 + nodes[edge.to].height / 1000;
+    if (length > best[edge.to].length) best[edge.to] = { length, edge };
+  }
+  const path = new Set();
+  let end = best.reduce((a, b) => (b.length > a.length ? b : a), best[0]);
+  for (; end?.edge; end = best[end.edge.from]) path.add(end.edge);
+  return path;
+}
+
+/** Gives every cell an `x` from dagre, which adds a point to each edge in every layer that it crosses. */
+function order(nodeCells, edges, chains) {
+  const graph = new dagre.graphlib.Graph({ multigraph: true });
+  graph.setGraph({ ranker: "none" });
+  nodeCells.forEach(({ width, layer }, id) => graph.setNode(`${id}`, { width: width + 1, height: 1, rank: layer }));
+  edges.forEach(({ from, to }, id) => graph.setEdge(`${from}`, `${to}`, {}, `${id}`));
+  dagre.layout(graph);
+  nodeCells.forEach((cell, id) => (cell.x = graph.node(`${id}`).x));
+  edges.forEach(({ from, to }, id) => {
+    const { points } = graph.edge(`${from}`, `${to}`, `${id}`);
+    for (let at = 1; at < points.length - 1; at++) chains[id][at].x = points[at].x;
+  });
+}
+
+/** The top and bottom of each layer. The room to turn grows with the distance that edges travel sideways. */
+function stack(nodes, cells, steps) {
+  const layers = [];
+  for (const { layer } of cells) while (layers.length <= layer) layers.push({ height: 0, above: 0, below: 0 });
+  nodes.forEach(({ height }, index) => {
+    const row = layers[cells[index].layer];
+    row.height = Math.max(row.height, height);
+  });
+  for (const { upper, lower, upperX, lowerX } of steps) {
+    const [between, side] = upper.layer % 2 ? [upper, "below"] : [lower, "above"];
+    const gap = layers[between.layer];
+    const shift = Math.abs(upper.x + upperX - lower.x - lowerX);
+    gap.labelled ||= between.width > 0;
+    gap[side] = Math.max(gap[side], Math.round(Math.min(GAP.most, 1.7 * Math.sqrt(shift))));
+  }
+  let y = 0;
+  layers.forEach((layer, index) => {
+    if (index % 2) {
+      const start = y + GAP.above + layer.above;
+      layer.height = GAP.above + layer.above + (layer.labelled ? GAP.band : 2) + layer.below + GAP.below;
+      layer.band = layer.labelled ? [start, start + GAP.band] : [];
+    }
+    [layer.top, layer.bottom] = [y, (y += layer.height)];
+  });
+  return layers;
+}

@@ -1,0 +1,107 @@
+// Turns the dump's nodes into the ops that are drawn. Weights, saved tensors, size arithmetic and the unpacking of
+// tuples are not drawn: they are listed on the ops that use them.
+
+import { kindOf, opName } from "./kinds.js";
+
+/** The names of the nodes that an argument refers to. */
+function* references(value) {
+  if (value === null || typeof value !== "object") return;
+  if (Object.hasOwn(value, "node")) yield value.node;
+  else for (const part of Object.values(value)) yield* references(part);
+}
+
+function argumentsOf(node) {
+  return new Set(references([node.args ?? [], Object.values(node.kwargs ?? {})]));
+}
+
+/** Where in its producer's tensors the result of a `getitem` on a tuple lies, or null for any other node. */
+function unpacked(node, nodes) {
+  const [from, key] = node.args ?? [];
+  const structure = node.target.endsWith("getitem") && nodes.get(from?.node)?.structure;
+  if (!structure) return null;
+  const parts = structure.tuple ?? structure;
+  const part = Array.isArray(parts) && Number.isInteger(key) ? parts.at(key) : null;
+  return { from: from.node, start: part?.output ?? 0 };
+}
+
+function readsData(node) {
+  return /^(item|tolist|bool|int|float|_local_scalar_dense|equal|allclose)$/.test(opName(node.target));
+}
+
+/**
+ * The ops of one graph, in order. Each has `inputs`, a list of `{ op, slot, tensor }` that names the producer and which
+ * of its tensors comes in. `forward` is the forward graph, and is given when `dumped` is the backward one.
+ */
+export function readOps(dumped, dump, forward = null) {
+  const nodes = new Map(dumped.nodes.map((node) => [node.name, node]));
+  const modules = new Map(dump.modules.map((module) => [module.path, module]));
+  const results = new Map(); // node name to the inputs that its consumers get
+  const ops = [];
+  const byName = new Map();
+
+  for (const node of dumped.nodes) {
+    const tensors = node.outputs ?? [];
+    const element = unpacked(node, nodes);
+    if (element) {
+      results.set(node.name, results.get(element.from)?.slice(element.start, element.start + tensors.length));
+      byName.set(node.name, byName.get(element.from));
+      continue;
+    }
+    const used = [...argumentsOf(node)];
+    const inputs = used.flatMap((name) => results.get(name) ?? []);
+    if (!isDrawn(node, inputs, forward)) continue;
+
+    const cause = forward?.nodes.get(node.forward);
+    const { module = "", callers = modules.get(module)?.callers ?? [] } = cause ?? node;
+    const outside = node.op === "placeholder" || node.op === "output";
+    const name = node.op === "call_module" ? (modules.get(node.target)?.class ?? "module") : opName(node.target);
+    const operands = used.map((operand) => nodes.get(operand)).filter((operand) => operand?.outputs);
+    const op = {
+      index: ops.length,
+      node,
+      name: node.op === "placeholder" ? node.target : name,
+      kind: outside ? "end" : kindOf(name),
+      stack: outside ? [] : [...callers, module, node.op === "call_module" && node.target].filter(Boolean),
+      cause,
+      tensors,
+      inputs,
+      weights: operands.filter((operand) => isWeight(operand, forward)),
+      saved: operands.filter((operand) => isSaved(operand, forward)),
+      grads: [],
+    };
+    // The gradients of the weights would all be edges to the last node, so each is named where it is made.
+    if (forward && node.op === "output") {
+      markGradients(node, results, dump.backward.grads);
+      continue;
+    }
+    const slots = tensors.length ? tensors : [null];
+    results.set(
+      node.name,
+      slots.map((tensor, slot) => ({ op, slot, tensor })),
+    );
+    byName.set(node.name, op);
+    ops.push(op);
+  }
+  return { ops, byName, nodes, modules, backward: forward !== null };
+}
+
+function isWeight(node, forward) {
+  return node.op === "get_attr" || forward?.nodes.get(node.saved_from)?.op === "get_attr";
+}
+
+function isSaved(node, forward) {
+  return node.op === "placeholder" && node.saved_from !== undefined && !isWeight(node, forward);
+}
+
+function isDrawn(node, inputs, forward) {
+  if (node.error !== undefined || node.op === "output") return true;
+  if (isWeight(node, forward) || isSaved(node, forward)) return false;
+  if (node.outputs?.length) return true;
+  return inputs.length > 0 && (node.value === undefined || readsData(node));
+}
+
+function markGradients(output, results, grads) {
+  const [returned] = output.args ?? [];
+  const pairs = returned?.dict ?? [...references(returned)].map((node, index) => [grads[index]?.name, { node }]);
+  for (const [name, value] of pairs) results.get(value?.node)?.[0]?.op.grads.push(name ?? value.node);
+}

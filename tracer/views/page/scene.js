@@ -1,0 +1,106 @@
+// What is to be drawn as the tree is folded now: a box for each visible item, and the links between boxes.
+
+import { contains, face, isOpen } from "./tree.js";
+
+// Past these counts, edges become tags: a mask that feeds every block would bury the graph, and stall the layout.
+const MAX_CONSUMERS = 6;
+const MAX_PRODUCERS = 12;
+
+export function buildScene(root, ops) {
+  const boxes = [];
+  const boxOf = new Array(ops.length);
+  const twin = ops.map((op) => op.index); // the op that is drawn for an op in a hidden member of a repeat
+  const hiddenBy = new Array(ops.length);
+
+  function visit(item, parent) {
+    const box = { item, parent, depth: parent ? parent.depth + 1 : 0, children: isOpen(item) ? [] : null };
+    boxes.push(box);
+    parent?.children.push(box);
+    const shown = face(item);
+    if (box.children) for (const child of shown.children) visit(child, box);
+    else boxOf.fill(box, shown.first, shown.last + 1);
+    for (const member of shown === item ? [] : item.members) {
+      if (member === shown) continue;
+      for (let index = member.first; index <= member.last; index++) {
+        twin[index] = twin[index - member.first + shown.first];
+        boxOf[index] = boxOf[twin[index]];
+        hiddenBy[index] = item;
+      }
+    }
+    return box;
+  }
+  const top = visit(root, null);
+
+  const links = [];
+  for (const box of boxes) box.incoming = new Map();
+  for (const op of ops) {
+    for (const input of op.inputs) {
+      const [from, to] = [boxOf[input.op.index], boxOf[op.index]];
+      const repeats = [hiddenBy[op.index], hiddenBy[input.op.index]];
+      if (from === to || repeats.some((item) => item && contains(item, op.index) && contains(item, input.op.index))) {
+        continue;
+      }
+      if (!to.incoming.has(from)) {
+        to.incoming.set(from, { from, to, start: from, end: to, carried: new Map() });
+        links.push(to.incoming.get(from));
+      }
+      const { carried } = to.incoming.get(from);
+      const key = `${twin[input.op.index]}:${input.slot}`;
+      if (!carried.has(key)) carried.set(key, input);
+    }
+  }
+  for (const link of links) {
+    link.key = [...link.carried.keys()].join();
+    link.tensors = [...link.carried.values()].map((input) => input.tensor).filter(Boolean);
+  }
+  return { top, boxes, links, boxOf, tags: tagCrowdedLinks(links) };
+}
+
+/** The lists of items that share a key. */
+export function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
+    groups.get(keyOf(item)).push(item);
+  }
+  return [...groups.values()];
+}
+
+/** Moves the far end of each crowded link to a tag beside its near end. The shortest link of a crowd stays an edge. */
+function tagCrowdedLinks(links) {
+  const tags = [];
+  const tag = (beside, far, text, offset) => {
+    const { parent, depth } = beside;
+    tags.push({ text, far, parent, depth, children: null });
+    parent.children.splice(parent.children.indexOf(beside) + offset, 0, tags.at(-1));
+    return tags.at(-1);
+  };
+  for (const crowd of grouped(links, (link) => link.key)) {
+    if (crowd.length <= MAX_CONSUMERS) continue;
+    for (const link of crowd.slice(1)) link.start = tag(link.to, link.from, `from ${nameOf(link.from)}`, 0);
+  }
+  const edges = links.filter((link) => link.start === link.from);
+  for (const crowd of grouped(edges, (link) => link.to)) {
+    if (crowd.length <= MAX_PRODUCERS) continue;
+    crowd.sort((a, b) => b.from.item.last - a.from.item.last);
+    for (const link of crowd.slice(1)) link.end = tag(link.from, link.to, `to ${nameOf(link.to)}`, 1);
+  }
+  return tags;
+}
+
+function nameOf({ item }) {
+  return item.op && item.path === undefined && item.op.kind !== "end" ? item.op.node.name : item.title;
+}
+
+export function isInside(box, outer) {
+  while (box && box !== outer) box = box.parent;
+  return box === outer;
+}
+
+/** The links that enter a box and those that leave it. */
+export function linksAround(scene, box) {
+  return {
+    entering: scene.links.filter((link) => isInside(link.to, box) && !isInside(link.from, box)),
+    leaving: scene.links.filter((link) => isInside(link.from, box) && !isInside(link.to, box)),
+  };
+}
