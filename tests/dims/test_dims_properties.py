@@ -73,7 +73,8 @@ def test_conditions_keep_their_truth_and_text():
         opposite = negate(made)
         sides = made.equality if isinstance(made, Condition) else None
         for sizes, expected in values(text, [point(rng) for _ in range(15)]):
-            assert evaluate(made, sizes) is eval(str(made), {}, sizes) is expected, (text, made, sizes)
+            assert evaluate(made, sizes) is expected, (text, made, sizes)
+            assert all(printed is expected for _, printed in values(str(made), [sizes])), (text, made, sizes)
             assert evaluate(opposite, sizes) is not expected, (text, opposite, sizes)
             assert sides is None or (evaluate(sides[0], sizes) == evaluate(sides[1], sizes)) is expected
         assert parse_condition(str(made), SYMBOLS) is made, (text, made)

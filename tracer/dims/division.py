@@ -47,7 +47,8 @@ def _by_formula(x: Dim, y: Expr) -> Dim:
     if number < 0:
         return floor_div(-x, -y)
     # (g*x)//(g*y) = x//y
-    for part in (math.gcd(number, *[coefficient for _, coefficient in all_terms(x)]), *parts):
+    shared: list[Dim] = [math.gcd(number, *[coefficient for _, coefficient in all_terms(x)]), *parts]
+    for part in shared:
         if isinstance(part, Expr) or part > 1:
             top, bottom = divide_exactly(x, part), divide_exactly(y, part)
             if top is not None and bottom is not None:

@@ -162,7 +162,8 @@ class Facts:
         for side in (zero, -zero):
             self._learn_bound(side)
             self._learn(ge(side, 0))
-        for rule in filter(None, (multiple_from(zero), rule_from(zero))):
+        rules: list[Multiple | Rule | None] = [multiple_from(zero), rule_from(zero)]
+        for rule in filter(None, rules):
             name = min((rule.base if isinstance(rule, Multiple) else rule.monomial[0]).symbols)
             self._rules[name] = (*self._rules.get(name, ()), rule)
 

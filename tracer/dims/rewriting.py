@@ -75,7 +75,7 @@ class Multiple(NamedTuple):
     modulus: int
     residue: int
 
-    def count(self) -> Expr:
+    def quotient(self) -> Expr:
         """A stand-in for `k`, under a name that no symbol can have."""
         return unchecked_symbol(f"{self.base.order[1]}/", -inf)
 
@@ -87,13 +87,13 @@ class Multiple(NamedTuple):
         offset, divisor = floor.args[0] - top, floor.args[1] // step
         if isinstance(offset, Expr) or offset % step or floor.args[1] % step or self.modulus % divisor:
             return floor
-        return self.modulus // divisor * self.count() + (self.residue + offset // step) // divisor
+        return self.modulus // divisor * self.quotient() + (self.residue + offset // step) // divisor
 
     def apply(self, dim: Dim) -> Dim:
         if not isinstance(dim, Expr) or all(self.in_counts(factor) is factor for factor in atoms_of(dim)):
             return dim
         forward = total(product((value, *map(self.in_counts, monomial))) for monomial, value in all_terms(dim))
-        return _from_counts(forward, {self.count(): self})
+        return _from_counts(forward, {self.quotient(): self})
 
 
 def multiple_from(zero: Expr) -> Multiple | None:
@@ -111,8 +111,8 @@ def multiple_from(zero: Expr) -> Multiple | None:
 def use_strides(expr: Expr, strides: Mapping[Expr, tuple[int, int]]) -> Dim:
     """One form for formulas that are equal given `h % m == r`: write `h` as `m*k + r`, simplify, and go back."""
     multiples = [Multiple(symbol, *stride) for symbol, stride in strides.items() if symbol.name in expr.symbols]
-    forward = {str(each.base.name): each.modulus * each.count() + each.residue for each in multiples}
-    return _from_counts(substitute(expr, forward), {each.count(): each for each in multiples})
+    forward = {str(each.base.name): each.modulus * each.quotient() + each.residue for each in multiples}
+    return _from_counts(substitute(expr, forward), {each.quotient(): each for each in multiples})
 
 
 def _from_counts(dim: Dim, counts: Mapping[Expr, Multiple]) -> Dim:

@@ -1,0 +1,51 @@
+"""What fits when Llama-7B trains under AdamW on an 80 GiB card? No GPU and no weights are needed.
+
+python examples/llama_memory.py        (needs transformers and peft)
+"""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from shapetrace import Trace, spec, trace
+
+MEMORY = "80GiB"
+LENGTHS = (512, 2048, 4096)
+
+
+def training_step(config: LlamaConfig, *, checkpointing: bool, adapters: bool) -> Trace:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if adapters:
+            model = get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+    ids = spec("batch seq", torch.long)
+    inputs = {"input_ids": ids, "labels": ids}
+    return trace(model.train(), inputs, backward=True, device="cuda", optimizer=torch.optim.AdamW)
+
+
+def report(config: LlamaConfig) -> Table:
+    table = Table("trained", "checkpointing", title=f"Largest batch in {MEMORY}, with bfloat16 weights")
+    for seq in LENGTHS:
+        table.add_column(f"seq={seq}", justify="right")
+    table.add_column("peak at 1 x 2048", justify="right")
+    for adapters in (False, True):
+        for checkpointing in (False, True):
+            step = training_step(config, checkpointing=checkpointing, adapters=adapters)
+            batches = []
+            for seq in LENGTHS:
+                try:
+                    batches.append(str(step.largest("batch", memory=MEMORY, seq=seq)))
+                except ValueError:  # not even one sequence fits
+                    batches.append("none")
+            peak = step.at(batch=1, seq=2048).cost.peak_bytes / 2**30
+            trained = "adapters" if adapters else "all weights"
+            table.add_row(trained, "yes" if checkpointing else "no", *batches, f"{peak:.1f} GiB")
+    return table
+
+
+if __name__ == "__main__":
+    Console().print(report(LlamaConfig(use_cache=False)))
