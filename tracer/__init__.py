@@ -1,0 +1,57 @@
+"""A symbolic shape tracer for PyTorch.
+
+>>> from shapetrace import spec, trace
+>>> t = trace(resnet50, spec("batch 3 h=224 w=224"))
+>>> t.outputs[0].shape
+(batch, 1000)
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from shapetrace.api import load, patch, trace
+    from shapetrace.capture.specs import spec
+    from shapetrace.capture.tracer import ShapeTracer
+    from shapetrace.meta import DataDependentError, GuardError, ShapeError, TensorMeta, TraceError
+    from shapetrace.result import Trace
+    from shapetrace.validation import validate
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataDependentError",
+    "GuardError",
+    "ShapeError",
+    "ShapeTracer",
+    "TensorMeta",
+    "Trace",
+    "TraceError",
+    "load",
+    "patch",
+    "spec",
+    "trace",
+    "validate",
+]
+
+_HOMES = {
+    "load": "api",
+    "patch": "api",
+    "trace": "api",
+    "spec": "capture.specs",
+    "ShapeTracer": "capture.tracer",
+    "Trace": "result",
+    "validate": "validation",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Nothing is imported until it is used, so that the command's --help does not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'shapetrace' has no attribute {name!r}")
+    _import_module("shapetrace.versions").require_supported_torch()
+    globals()[name] = value = getattr(_import_module(f"shapetrace.{_HOMES.get(name, 'meta')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -101,6 +101,7 @@ class Assumption:
     source: Source | None
     module: str = ""
     kind: Literal["op", "branch"] = "branch"
+    condition: Condition | None = None  # where it is about a size that data decides
 
     def __str__(self) -> str:
         return self.text
@@ -210,4 +211,4 @@ class Recording:
     saved: list[Saved] = field(default_factory=list)
     error: str | None = None  # of a partial trace
     timeline: Callable[[], Timeline] | None = None  # worked out on first use; None in a loaded trace
-    optimizer: type | None = None
+    optimizer: Any = None

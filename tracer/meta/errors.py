@@ -30,7 +30,7 @@ class TraceError(Exception):
         return type(self), (self.message,), {"details": self.details}
 
 
-class ShapeError(TraceError):
+class ShapeError(TraceError, RuntimeError):
     """The model is wrong for these inputs: real PyTorch would refuse them too.
 
     >>> trace(nn.Linear(8, 3), spec("batch 5"))

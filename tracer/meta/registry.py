@@ -61,10 +61,12 @@ def mixes_devices(rule: _R) -> _R:
 
 def keys_of(target: Any) -> list[Any]:
     """What torch hands the tracer when the target is called."""
+    if isinstance(target, (str, torch._ops.OpOverload)):
+        return [str(target)]  # ops go by name, which spares the look-up of each at import
     if isinstance(target, torch._ops.OpOverloadPacket):
-        return [target, *(getattr(target, name) for name in target.overloads())]
+        return [str(target), *(f"{target}.{name}" for name in target.overloads())]
     if isinstance(target, torch.library.CustomOpDef):
-        return [target._opoverload, target._opoverload.overloadpacket]
+        return [str(target._opoverload), str(target._opoverload.overloadpacket)]
     if isinstance(target, type):
         if not issubclass(target, (torch.nn.Module, torch.autograd.Function)):
             raise TypeError(f"a patched class must be an nn.Module or an autograd.Function, got {target.__name__}")
@@ -73,6 +75,11 @@ def keys_of(target: Any) -> list[Any]:
             raise TypeError(f"cannot patch {target!r}: it is not a function, a method, an op or a class")
         return [target.__get__]  # a property, such as Tensor.T
     return [target]
+
+
+def key_of(target: Any) -> Any:
+    """The registry's key for what torch handed the tracer."""
+    return str(target) if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) else target
 
 
 def target_name(target: Any) -> str:

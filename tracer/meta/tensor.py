@@ -107,6 +107,8 @@ class TensorMeta(TensorMetadata):
         shape, stride, offset = tuple(map(change, self.shape)), tuple(map(change, self.stride)), change(self.offset)
         if shape == self.shape and stride == self.stride and offset == self.offset:
             return self
+        if self.memory_format and self.stride == format_strides(self.shape, self.memory_format):
+            stride = format_strides(shape, self.memory_format)  # a product need not simplify as its factors do
         return TensorMeta(
             shape, self.dtype, stride, requires_grad=self.requires_grad, device=self.device, offset=offset
         )

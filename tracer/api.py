@@ -1,0 +1,108 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shapetrace.capture.answers import users_rule
+from shapetrace.capture.recording import Recording
+from shapetrace.capture.specs import SpecError
+from shapetrace.capture.tracer import MAX_NODES, Options, ShapeTracer
+from shapetrace.meta import TraceError, register
+from shapetrace.result import Trace
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+def trace(
+    model: Callable[..., Any],
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    loss: Callable[[Any], torch.Tensor] | None = None,
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None,
+    device: str | torch.device | None = None,
+    autocast: torch.dtype | None = None,
+    leaves: Iterable[type[nn.Module] | str] | None = None,
+    patches: Mapping[Any, Callable[..., Any]] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    max_nodes: int = MAX_NODES,
+) -> Trace:
+    """Run a model's Python once, computing nothing, and return every shape as a formula.
+
+    >>> t = trace(resnet50, spec("batch 3 h=224 w=224"))
+    >>> t.at(batch=8, h=640, w=480).outputs
+    [float32[8, 1000]]
+
+    Args:
+        model: An ``nn.Module`` or any callable, with real or meta weights. It is the same afterwards.
+        inputs: A plain tuple is positional arguments, a mapping is keyword arguments, anything else is one argument.
+            Tensors and specs may sit at any depth. A plain tensor has fixed sizes.
+        kwargs: Keyword arguments beside positional ``inputs``.
+        backward: Also trace the backward pass. Without it, costs are those of inference.
+        loss: From the model's output to the tensor that backward starts from. By default the output's ``loss``,
+            else its first tensor that needs a gradient.
+        optimizer: A ``torch.optim`` class, or a ``functools.partial`` of one, whose state counts toward the peak.
+        device: Whose behaviour to describe, "cpu" or "cuda". No GPU is needed. By default where the tensors live.
+        autocast: Trace as if under ``torch.autocast(device, dtype)``.
+        leaves: Module classes or paths that stay single ``call_module`` nodes.
+        patches: Target to rule, for this call alone.
+        assume: Answers for values that cannot be known, by a glob over module paths or by "file.py:function".
+        max_nodes: The size of graph at which a runaway loop is stopped.
+    """
+    if not backward and (loss is not None or optimizer is not None):
+        raise SpecError(f"{'loss' if loss is not None else 'optimizer'}= needs backward=True")
+    if optimizer is not None and not callable(optimizer):
+        raise SpecError(f"optimizer must be a class such as torch.optim.AdamW, got {type(optimizer).__name__}")
+    if loss is not None and not callable(loss):
+        raise SpecError(f"loss must be a function of the model's output, got {type(loss).__name__}")
+    tracer = ShapeTracer(leaves=leaves, patches=patches, assume=assume, max_nodes=max_nodes)
+    try:
+        run = tracer._record(model, inputs, kwargs, Options(backward, loss, device, autocast))
+    except TraceError as error:
+        if isinstance(error.partial, Recording):
+            error.partial = Trace(error.partial)
+        raise
+    run.recording.optimizer = optimizer
+    return Trace(run.recording, run=run)
+
+
+def patch(*targets: Any, override: bool = False) -> Callable[[_Rule], _Rule]:
+    """Register a rule that gives a call's results from its arguments' metadata.
+
+    >>> @patch(FusedProjection)
+    ... def fused_projection(module, x):
+    ...     return TensorMeta((*x.shape[:-1], module.width), x.dtype)
+
+    A target is a torch function, a Tensor method, an ATen overload, a custom op, a module class or an
+    ``autograd.Function``. The rule takes the call's arguments with a ``TensorMeta`` for each tensor, and may take a
+    module first. Its sizes behave as ints do, and its ``if`` and ``assert`` leave guards. A second rule for a target
+    is refused without ``override=True``.
+    """
+    if not targets:
+        raise TypeError("patch needs at least one target, as in @patch(torch.ops.mylib.my_op)")
+    add = register(*targets, override=override)
+
+    def decorate(rule: _Rule) -> _Rule:
+        add(users_rule(rule))
+        return rule
+
+    return decorate
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Read a dump that ``to_json`` wrote. Nothing that the file names is imported or run.
+
+    >>> load("resnet50.json").at(batch=8, h=224, w=224).cost.flops
+    65426948096
+    """
+    from shapetrace.views.load import read
+
+    recording, cost = read(path)
+    return Trace(recording, cost=cost)

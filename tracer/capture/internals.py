@@ -1,0 +1,115 @@
+"""Torch's private functions that capture leans on. The protocol of symbolic sizes is in ``symnode``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+OPS = (OpOverload, torch._ops.OpOverloadPacket)
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+functions_off = _C.DisableTorchFunction
+subclasses_off = _C.DisableTorchFunctionSubclass
+subclasses_on = _C._is_torch_function_enabled
+dispatch_off = _C._DisableTorchDispatch
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+any_autocast = _C._is_any_autocast_enabled
+transforms_active = _C._are_functorch_transforms_active
+forward_grad_enabled = _C._is_fwd_grad_enabled
+next_autograd_number = _C._autograd._get_sequence_nr
+refuse_data_pointer = _C._set_throw_on_mutable_data_ptr
+
+
+class DispatchMode(TorchDispatchMode):
+    """Hands every ATen call to ``handler(op, args, kwargs)``."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+
+# Set afterwards: in the class body, torch would wrap it in a decorator that imports the whole of dynamo.
+DispatchMode.__torch_dispatch__ = lambda self, op, types, args=(), kwargs=None: self.handler(op, args, kwargs or {})  # type: ignore[method-assign]
+
+
+@contextmanager
+def only_modes(function_mode: Any = None, dispatch_mode: Any = None) -> Iterator[None]:
+    """Set this thread's torch modes aside, for these or none. Entering a mode with ``with`` changes global flags."""
+    functions = [pop_function_mode() for _ in range(_C._len_torch_function_stack())]
+    dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        if function_mode is not None:
+            push_function_mode(function_mode)
+        if dispatch_mode is not None:
+            _C._push_on_torch_dispatch_stack(dispatch_mode)
+        yield
+    finally:
+        for _ in range(_C._len_torch_function_stack()):
+            pop_function_mode()
+        for _ in range(_C._len_torch_dispatch_stack()):
+            _C._pop_torch_dispatch_stack(None)
+        for mode in reversed(functions):
+            push_function_mode(mode)
+        for mode in reversed(dispatches):
+            _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def real_torch() -> Iterator[None]:
+    """Plain eager PyTorch, even from inside a dispatch, where torch has most of its layers turned off."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    for key in ("Python", "PythonTLSSnapshot", "ADInplaceOrView", "BackendSelect", "Conjugate", "Negative"):
+        excluded = excluded.remove(getattr(_C.DispatchKey, key))
+    with only_modes(), _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
+def running_autograd_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the op's schema says it writes to."""
+    schema = op._schema
+    if not schema.is_mutable:
+        return []
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether ``vmap`` or ``grad`` has wrapped this tensor."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def append_node(graph: Any, op: str, target: Any, args: Any, kwargs: Any, name: str | None, type_expr: Any) -> Any:
+    """``Graph.create_node``, less its search of the arguments for symbolic ints, which triples its time."""
+    namespace = graph._graph_namespace
+    name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
+    node = torch.fx.Node(graph, name, op, target, args, kwargs, type_expr)
+    namespace.associate_name_with_obj(name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node

@@ -1,0 +1,160 @@
+"""Describing an input by its axes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from shapetrace import dims
+from shapetrace.dims import Dim, Expr
+from shapetrace.meta import TensorMeta, TraceError, dense_strides
+
+Values = Literal["ones", "zeros", "arange"]
+
+_IMAGE_AXES = {"h", "w", "height", "width"}
+
+
+class SpecError(TraceError, ValueError):
+    """The inputs, or the sizes given for them, are malformed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """What ``spec`` returns."""
+
+    shape: tuple[Dim, ...]
+    dtype: torch.dtype
+    examples: tuple[int | None, ...]  # for each axis
+    like: torch.Tensor | None = field(default=None, repr=False)
+    values: Values | None = None
+    requires_grad: bool = False
+
+    def meta(self) -> TensorMeta:
+        order = None
+        if self.like is not None and not self.like.is_contiguous():
+            strides = self.like.stride()
+            order = sorted(reversed(range(len(strides))), key=lambda axis: strides[axis] or float("inf"))
+        return TensorMeta(self.shape, self.dtype, dense_strides(self.shape, order), requires_grad=self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"spec({self.meta()})"
+
+
+def spec(
+    shape: str | Sequence[int | str],
+    dtype: torch.dtype | None = None,
+    *,
+    like: torch.Tensor | None = None,
+    values: Values | None = None,
+    requires_grad: bool = False,
+) -> Spec:
+    """Describe an input.
+
+    >>> spec("batch 3 h=224 w=224")
+    >>> spec("batch past+seq", torch.long)
+    >>> spec("batch _ h w", like=image)
+
+    A name is a symbol, the same in every spec of one trace, and stands for an integer of at least 1. ``=224`` is its
+    example value, which chooses branches. ``like`` gives dtype, layout, example sizes and example data, and ``_`` then
+    keeps an axis fixed. ``values`` is what to use if the model reads the data: "ones" (the default for integers and
+    booleans), "zeros", or "arange" along the last axis.
+    """
+    if like is not None and not isinstance(like, torch.Tensor):
+        raise SpecError(f"like= must be a tensor, got {type(like).__name__}")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise SpecError(f"dtype must be a torch.dtype such as torch.long, got {dtype!r}")
+    if values not in (None, "ones", "zeros", "arange"):
+        raise SpecError(f"values must be 'ones', 'zeros' or 'arange', got {values!r}")
+    dtype = dtype or (torch.get_default_dtype() if like is None else like.dtype)
+    if requires_grad and not (dtype.is_floating_point or dtype.is_complex):
+        raise SpecError(f"only floating and complex tensors can require a gradient, got {dtype}")
+    words = _words(shape)
+    if like is not None and like.dim() != len(words):
+        raise SpecError(f"spec {shape!r} has {len(words)} axes, but like= has shape {list(like.shape)}")
+    try:
+        axes = [_axis(word, None if like is None else int(like.shape[index])) for index, word in enumerate(words)]
+    except ValueError as error:
+        raise SpecError(f"in spec {shape!r}: {error}") from None
+    return Spec(tuple(dim for dim, _ in axes), dtype, tuple(at for _, at in axes), like, values, bool(requires_grad))
+
+
+def _words(shape: object) -> list[str]:
+    if isinstance(shape, str):
+        # Spaces and commas part axes, except around an operator or inside brackets.
+        text = re.sub(r"\s*(=|\+|\*\*?|//|%)\s*|\s+(-)\s+", lambda found: found[1] or found[2], shape)
+        words, depth = [""], 0
+        for character in text:
+            depth += (character == "(") - (character == ")")
+            if depth <= 0 and (character.isspace() or character == ","):
+                words.append("")
+            else:
+                words[-1] += character
+        return [word for word in words if word]
+    if not isinstance(shape, Sequence) or isinstance(shape, bytes):
+        hint = "; to describe a tensor, pass it as like=" if isinstance(shape, torch.Tensor) else ""
+        raise SpecError(f"a spec's shape is a string or a sequence of axes, got {type(shape).__name__}{hint}")
+    for axis in shape:
+        if isinstance(axis, bool) or not (isinstance(axis, (str, Expr)) or hasattr(axis, "__index__")):
+            raise SpecError(f"an axis is an int or a word such as 'batch' or 'h=224', got {axis!r}")
+    return [str(axis) if isinstance(axis, (str, Expr)) else str(axis.__index__()) for axis in shape]
+
+
+def _axis(word: str, actual: int | None) -> tuple[Dim, int | None]:
+    if word == "_":
+        if actual is None:
+            raise ValueError("'_' keeps an axis of like= fixed, and no like= was given")
+        return actual, actual
+    text, equals, example_text = word.partition("=")
+    try:
+        dim = dims.parse(text)
+    except dims.FormulaError as error:
+        raise ValueError(f"cannot read the axis {word!r}: {error}") from None
+    if isinstance(dim, int):
+        if equals or dim < 0:
+            raise ValueError(f"a fixed axis is a number of at least 0, with no example value, got {word!r}")
+        example: int | None = dim
+    elif not equals:
+        example = actual
+    elif example_text.strip().isdecimal():
+        example = int(example_text)
+    else:
+        raise ValueError(f"the example value in {word!r} must be a whole number of at least 1")
+    if actual is not None and example != actual:
+        raise ValueError(f"the axis {word!r} disagrees with like=, whose size there is {actual}")
+    if example == 0 and isinstance(dim, Expr) and dim.name:
+        raise ValueError(f"the symbol {dim} stands for a size of at least 1, and its example value is 0")
+    return dim, example
+
+
+def example_sizes(specs: Iterable[Spec]) -> dict[str, tuple[int, bool]]:
+    """Each symbol's example value, and whether that is a default, in the order of first mention."""
+    given: dict[str, int] = {}
+    defaults: dict[str, int] = {}
+    formulas: list[tuple[Expr, int]] = []
+    for each in specs:
+        for axis, (dim, example) in enumerate(zip(each.shape, each.examples)):
+            if isinstance(dim, int):
+                continue
+            for name in sorted(dims.free_symbols(dim)):
+                defaults.setdefault(name, _default(name, axis, len(each.shape)))
+            if example is not None and dim.name is None:
+                formulas.append((dim, example))
+            elif example is not None and dim.name and given.setdefault(dim.name, example) != example:
+                raise SpecError(f"{dim.name} has two example values, {given[dim.name]} and {example}")
+    if formulas:
+        known = [(dims.symbol(name), value) for name, value in given.items()]
+        try:
+            given.update(dims.solve(*zip(*known, *formulas)))
+        except ValueError as error:
+            raise SpecError(f"cannot work out the example sizes: {error}") from None
+    return {name: (given.get(name, default), name not in given) for name, default in defaults.items()}
+
+
+def _default(name: str, axis: int, rank: int) -> int:
+    if name.lower() in _IMAGE_AXES or (rank == 4 and axis >= 2 and name.lower() not in ("seq", "past")):
+        return 224
+    return 2 if name.lower() in ("b", "batch", "bs", "batch_size") else 32
