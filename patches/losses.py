@@ -13,6 +13,8 @@ from shapetrace.meta import (
     Shape,
     TensorMeta,
     broadcast_shapes,
+    lowering,
+    meta_of,
     register,
     require,
     require_rank,
@@ -60,6 +62,43 @@ def cross_entropy(
     if not usual or target.dtype is not torch.int64 or target.ndim >= input.ndim:
         return NotImplemented
     return _class_loss(input, target, weight, _REDUCTIONS[reduction])
+
+
+@lowering(torch._C._nn.cross_entropy_loss)
+def lower_cross_entropy(
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: Any = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Under CUDA autocast the logarithms keep the input's dtype, and the sums after them are float32."""
+    if meta_of(input).device != CUDA or not torch.is_autocast_enabled("cuda"):
+        return NotImplemented
+    axis = min(input.ndim - 1, 1)
+    logarithms, classes = torch.log_softmax(input, axis, input.dtype), input.shape[axis]
+
+    def weighted(terms: torch.Tensor) -> torch.Tensor:
+        return terms if weight is None else terms * weight.view(-1, *(1,) * (input.ndim - axis - 1))
+
+    if target.is_floating_point():
+        if label_smoothing:
+            target = target * (1 - label_smoothing) + label_smoothing / classes
+        terms = weighted(logarithms * target)
+        loss = -terms.sum(axis) if reduction == _NONE else -terms.sum()
+        return loss / (input.numel() // classes) if reduction == _MEAN else loss
+    loss = torch._C._nn.nll_loss_nd(logarithms, target, weight, reduction, ignore_index)
+    if not label_smoothing:
+        return loss
+    spread, ignored = -weighted(logarithms).sum(axis), target == ignore_index
+    spread = spread.masked_fill_(ignored, 0.0)
+    if reduction == _MEAN:
+        counted = (~ignored).sum()
+        spread = spread.sum() / counted
+    elif reduction != _NONE:
+        spread = spread.sum()
+    return (1 - label_smoothing) * loss + spread * (label_smoothing / classes)
 
 
 @register("aten.nll_loss_forward.default", "aten.nll_loss2d_forward.default")

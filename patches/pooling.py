@@ -8,19 +8,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import le
+from shapetrace.dims import Expr, le
 from shapetrace.meta import (
     CUDA,
     Shape,
     TensorMeta,
+    as_size,
     dense_strides,
+    lowering,
+    map_leaves,
+    meta_of,
     register,
     require,
     require_rank,
     require_shape,
     same_dtype,
 )
-from shapetrace.patches.arguments import is_list
+from shapetrace.meta.tensor import as_dim
+from shapetrace.patches.arguments import is_list, listed
 from shapetrace.patches.dtypes import FLOATS, HALVES, INEXACT, REALS, require_dtype
 from shapetrace.patches.layout import in_format, is_contiguous, suggested_format
 from shapetrace.patches.spellings import spellings, within
@@ -205,7 +210,52 @@ def _register_backward(axes: int) -> None:
         return gradient(grad_output, input, grad_output.shape[-axes:], axes < 3)
 
 
+def _lower(axes: int) -> None:
+    """Torch's pools take their windows as plain numbers. An adaptive pool to the same sizes keeps the same tensors."""
+
+    def formula_sizes(input: torch.Tensor, *window: Any) -> list[Any] | None:
+        plain = map_leaves(lambda size: as_dim(size) if isinstance(size, torch.SymInt) else size, window)
+        if not any(type(size) is Expr for option in plain for size in listed(option)):
+            return None
+        return list(map(as_size, _windows(axes, meta_of(input), *plain)))
+
+    @lowering(*spellings(f"max_pool{axes}d"))
+    def lower_max_pool(
+        input: torch.Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+    ) -> Any:
+        sizes = formula_sizes(input, kernel_size, stride, padding, dilation, ceil_mode)
+        return NotImplemented if sizes is None else getattr(F, f"adaptive_max_pool{axes}d")(input, sizes)
+
+    @lowering(*within(F, f"avg_pool{axes}d"))
+    def lower_avg_pool(
+        input: torch.Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: Any = None,
+    ) -> Any:
+        sizes = formula_sizes(input, kernel_size, stride, padding, 1, ceil_mode)
+        if sizes is None:
+            return NotImplemented
+        if axes == 1:
+            return torch._adaptive_avg_pool2d(input.unsqueeze(-2), [1, *sizes]).squeeze(-2)
+        return getattr(torch, f"_adaptive_avg_pool{axes}d")(input, sizes)
+
+
+@lowering(F.adaptive_avg_pool1d)
+def lower_adaptive_avg_pool1d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    return _nn.adaptive_avg_pool2d(input.unsqueeze(-2), [1, *listed(output_size)]).squeeze(-2)
+
+
 for _axes in (1, 2, 3):
+    _lower(_axes)
     _register_max_pools(_axes)
     _register_average_pools(_axes)
     _register_adaptive_pools(_axes)

@@ -199,12 +199,19 @@ def cudnn_grid_sampler_backward(input: TensorMeta, grid: TensorMeta, grad_output
     return grid_sampler_backward(grad_output, input, grid, (True, True))
 
 
-@register("aten.affine_grid_generator.default")
-def affine_grid(theta: TensorMeta, size: Sequence[Dim], align_corners: bool) -> TensorMeta:
-    axes = len(size) - 2
+@register(F.affine_grid, "aten.affine_grid_generator.default")
+def affine_grid(theta: TensorMeta, size: Sequence[Dim], align_corners: bool | None = None) -> TensorMeta:
+    size, axes = as_sizes(size), len(size) - 2
+    require_filled(size, "sizes")
     require(axes in (2, 3), "needs 4 or 5 sizes, got {}", len(size))
     require_shape(theta, (size[0], axes, axes + 1), "a theta")
     return TensorMeta((size[0], *size[2:], axes), require_dtype(theta.dtype, FLOATS))
+
+
+@lowering(F.affine_grid)
+def lower_affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> torch.Tensor:
+    """Torch's Python compares the sizes with each other, which would leave guards."""
+    return torch.affine_grid_generator(theta, size, bool(align_corners))
 
 
 def _shuffled(input: TensorMeta, sizes: Shape) -> TensorMeta:

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapetrace.meta import CUDA, lowering, meta_of
-from shapetrace.patches.recurrent import GATES, Stack
+from shapetrace.meta import CUDA, as_size, lowering, meta_of
+from shapetrace.meta.tensor import as_dim
+from shapetrace.patches.recurrent import GATES, Stack, pad_packed_sequence
 from shapetrace.patches.spellings import spellings
 
 States = Sequence[Tensor]
@@ -146,3 +147,23 @@ def _lower(kind: str) -> None:
 
 for _kind in GATES:
     _lower(_kind)
+
+
+@lowering(*spellings("_pack_padded_sequence"))
+def lower_pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Torch's backward reads the batch sizes. A copy of as many rows has a gradient of the same shape."""
+    data, batch_sizes = _aten._pack_padded_sequence(input.detach(), lengths, batch_first)
+    if input.requires_grad and torch.is_grad_enabled():
+        data.copy_(input.flatten(0, 1).narrow(0, 0, data.shape[0]))
+    return data, batch_sizes
+
+
+@lowering(*spellings("_pad_packed_sequence"))
+def lower_pad_packed(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: Any, total_length: Any
+) -> tuple[Tensor, Tensor]:
+    length = as_dim(total_length)
+    padded, lengths = pad_packed_sequence(meta_of(data), meta_of(batch_sizes), False, padding_value, length)
+    output = data.new_full(list(map(as_size, padded.shape)), padding_value)
+    output.flatten(0, 1).narrow(0, 0, data.shape[0]).copy_(data)
+    return output.transpose(0, 1) if batch_first else output, batch_sizes.new_empty(as_size(lengths.shape[0]))
