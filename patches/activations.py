@@ -40,7 +40,6 @@ def _register(names: str, *functional: Any) -> Rule:
 
 
 _activation("relu", F.relu, REALS)
-_activation("relu6", F.relu6, REALS)
 _activation("threshold", F.threshold, REALS)
 _activation("silu", F.silu, INEXACT)
 _activation("mish", F.mish)
@@ -93,6 +92,11 @@ def hardtanh_functional(
     _require_ordered(min_val, max_val)
     result = hardtanh(input, min_val, max_val)
     return overwrite(input, result) if inplace else result
+
+
+@_register("relu6", F.relu6)
+def relu6(input: TensorMeta, inplace: bool = False) -> TensorMeta:
+    return hardtanh_functional(input, 0, 6, inplace)
 
 
 def _require_ordered(lower: Any, upper: Any) -> None:

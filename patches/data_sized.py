@@ -101,7 +101,7 @@ def unique_dim(input: TensorMeta, dim: int, sorted: bool = True, inverse: bool =
 
 @register("aten.unique_consecutive.default")
 def unique_runs(input: TensorMeta, inverse: bool = False, counts: bool = False, dim: Any = None) -> Any:
-    return _distinct(input, dim, inverse, counts)
+    return _distinct(input, None if dim == 0 and input.ndim == 1 else dim, inverse, counts)
 
 
 @register(*spellings(overloads("bincount")))

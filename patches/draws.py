@@ -9,7 +9,7 @@ import torch
 from shapetrace.dims import Expr, gt, le, lt
 from shapetrace.meta import TensorMeta, broadcast_shapes, gradient_from, refuse, register, require, require_rank
 from shapetrace.patches.arguments import is_list, is_tensor, require_broadcast, sizes_of, written
-from shapetrace.patches.dtypes import FLOATS, INEXACT, ORDERED, supported
+from shapetrace.patches.dtypes import FLOATS, INEXACT, ORDERED, REALS, supported
 from shapetrace.patches.factories import empty_like, made
 from shapetrace.patches.spellings import overloads, spellings
 
@@ -153,4 +153,4 @@ def log_normal_(input: TensorMeta, mean: Any = 1.0, std: Any = 2.0) -> TensorMet
 @register(*spellings(overloads("geometric_")))
 def geometric_(input: TensorMeta, p: Any) -> TensorMeta:
     _require_number(p, lambda value: 0 < value < 1, "a probability between 0 and 1")
-    return _redrawn(input, ORDERED)
+    return _redrawn(input, REALS)

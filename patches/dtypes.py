@@ -26,6 +26,7 @@ COMMON = NUMBERS | BOOL
 SCALARS = (bool, int, float, complex, Expr, Real)
 
 _COMPLEX_OF = {torch.float16: torch.complex32, torch.float64: torch.complex128}
+_COMPLEX_OF[torch.bfloat16] = vars(torch).get("bcomplex32", torch.complex64)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

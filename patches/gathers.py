@@ -21,8 +21,9 @@ from shapetrace.meta import (
 )
 from shapetrace.patches.arguments import Rule, is_tensor, replaced, size_at
 from shapetrace.patches.blends import require_filler
-from shapetrace.patches.dtypes import INDICES, require_dtype, require_fit
+from shapetrace.patches.dtypes import INDICES, NUMBERS, REALS, require_dtype, require_fit, supported
 from shapetrace.patches.layout import like
+from shapetrace.patches.reshapes import flat_view
 from shapetrace.patches.spellings import overloads, spellings, with_in_place
 from shapetrace.patches.views import diagonal, select, slice_
 
@@ -83,6 +84,8 @@ def scatter_reduce(
     input: TensorMeta, dim: int, index: TensorMeta, src: TensorMeta, reduce: str, *, include_self: bool = True
 ) -> TensorMeta:
     _require_reduce(reduce, "sum", "prod", "mean", "amax", "amin", "max", "min")
+    if reduce == "mean":
+        supported(input.dtype, NUMBERS)
     return scatter(input, dim, index, src)
 
 
@@ -90,7 +93,7 @@ def scatter_reduce(
 def take_along_dim(input: TensorMeta, indices: TensorMeta, dim: int | None = None) -> TensorMeta:
     require_dtype(indices.dtype, _LONG, "index")
     if dim is None:
-        return TensorMeta((indices.numel(),), input.dtype)
+        return gather(flat_view(input), 0, flat_view(indices))
     if input.ndim != indices.ndim:
         refuse("needs an index of the input's rank, {}, got {}", input.ndim, indices.ndim)
     axis = wrap_axis(dim, input.ndim)
@@ -145,6 +148,7 @@ def index_reduce(
     input: TensorMeta, dim: int, index: TensorMeta, source: TensorMeta, reduce: str, *, include_self: bool = True
 ) -> TensorMeta:
     _require_reduce(reduce, "prod", "mean", "amax", "amin")
+    supported(input.dtype, REALS)
     return index_add(input, dim, index, source)
 
 

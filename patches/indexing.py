@@ -39,6 +39,7 @@ from shapetrace.patches.arguments import (
 )
 from shapetrace.patches.dtypes import INTEGERS, SCALARS, require_dtype
 from shapetrace.patches.layout import broadcast_strides, elementwise_strides, like
+from shapetrace.patches.reshapes import view_strides
 from shapetrace.patches.spellings import overloads, spellings
 from shapetrace.patches.views import alias, require_index, select, slice_, unsqueeze
 
@@ -106,13 +107,14 @@ def index(input: TensorMeta, indices: Indices) -> TensorMeta:
     picked = _pick(input, indices)
     middle = (*picked.shape[:-1], data_size(picked.shape[-1])) if picked.counted else picked.shape
     shape = picked.around(input.shape, middle)
-    if input.memory_format is torch.contiguous_format and not picked.before and len(middle) == 1:
+    if input.memory_format is torch.contiguous_format and not picked.before and len(middle) == 1 and 1 not in shape[1:]:
         return TensorMeta(shape, input.dtype, device=input.device)
     # The kernel is a pointwise one, over the input with its indexed axes stretched, and the indices.
     operands = [TensorMeta(shape, input.dtype, picked.around(input.stride, (0,) * len(middle)))]
     for tensor in [*picked.tensors, *([TensorMeta(middle[-1:], torch.int64)] if picked.counted else [])]:
-        stride = picked.around((0,) * input.ndim, broadcast_strides(tensor, middle))
-        operands.append(TensorMeta(picked.around((1,) * input.ndim, middle), tensor.dtype, stride))
+        stretched = TensorMeta(middle, tensor.dtype, broadcast_strides(tensor, middle))
+        padded = picked.around((1,) * input.ndim, middle)
+        operands.append(TensorMeta(padded, tensor.dtype, view_strides(stretched, padded)))
     return TensorMeta(shape, input.dtype, elementwise_strides(shape, *operands), device=input.device)
 
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from shapetrace.dims import Dim, eq, evaluate, free_symbols, lt
+from shapetrace.dims import Dim, eq, evaluate, free_symbols, le
 from shapetrace.meta import Shape, TensorMeta, dense_strides, format_strides, known, refuse
-from shapetrace.meta.context import oracle
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _LARGE = 1 << 20
@@ -28,10 +27,10 @@ def compare(first: Dim, second: Dim) -> int:
         return (first > second) - (first < second)
     if same(first, second):
         return 0
-    for sign, less in ((-1, lt(first, second)), (1, lt(second, first))):
-        if less is True or (less is not False and oracle().peek(less)):
-            return sign
-    # They tie at the example, which has a size of 1, or data decides them.
+    if known(le(first, second)):
+        return -1
+    if known(le(second, first)):
+        return 1
     large = dict.fromkeys(free_symbols(first) | free_symbols(second), _LARGE)
     return compare(evaluate(first, large), evaluate(second, large))
 
@@ -108,7 +107,7 @@ def elementwise_strides(shape: Shape, *operands: TensorMeta) -> Shape:
         if all(operand.stride == operands[0].stride for operand in operands) and is_dense(operands[0]):
             return operands[0].stride
     strides = [broadcast_strides(operand, shape) for operand in operands if operand.shape]
-    if dense_strides(shape) in strides[:1]:
+    if 1 not in shape[1:] and dense_strides(shape) in strides[:1]:
         return strides[0]
     return dense_strides(shape, axis_order(shape, strides))
 

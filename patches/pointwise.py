@@ -10,7 +10,7 @@ from torch import special
 
 from shapetrace.dims import Expr, ge
 from shapetrace.meta import CUDA, TensorMeta, broadcast_shapes, refuse, register, require, same_dtype
-from shapetrace.patches.arguments import Rule, is_tensor
+from shapetrace.patches.arguments import Rule, in_place, is_tensor
 from shapetrace.patches.dtypes import (
     BOOL,
     COMMON,
@@ -116,8 +116,8 @@ _family(unary(NUMBERS), "neg negative")
 _family(unary(ORDERED), "sign")
 _family(unary(COMMON), "sgn")
 _family(unary(INTEGERS | BOOL), "bitwise_not __invert__")
-_family(unary(NUMBERS, gives=torch.dtype.to_real), "abs absolute")
-_family(unary(INEXACT, to_float, torch.dtype.to_real), "angle")
+register(*spellings(overloads("abs absolute")))(unary(NUMBERS, gives=torch.dtype.to_real))
+register(*spellings(overloads("abs_ absolute_")))(in_place(unary(REALS)))
 _family(unary(COMMON, gives=_truth), "isfinite isinf isnan isreal logical_not")
 _family(unary(ORDERED, gives=_truth), "isneginf isposinf signbit")
 
@@ -150,10 +150,8 @@ def add(input: Any, other: Any, alpha: Any = 1) -> TensorMeta:
         return NotImplemented
     result = mul(input, other)
     kind = scalar_dtype(alpha)
-    if (
-        kind is not torch.int64
-        and result.dtype is not torch.bool
-        and (kind in BOOL or not torch.can_cast(kind, result.dtype))
+    if kind is not torch.int64 and (
+        result.dtype not in BOOL if kind in BOOL else not torch.can_cast(kind, result.dtype)
     ):
         refuse("cannot scale a result of {} by alpha={}", result.dtype, alpha)
     return result
@@ -202,6 +200,11 @@ register(*spellings("__rfloordiv__ __rmod__"))(_reflected(_floor_divide))
 register(*spellings("__rlshift__ __rrshift__"))(_reflected(_shift))
 
 
+@register(*spellings(overloads("angle")))
+def angle(input: TensorMeta) -> TensorMeta:
+    return TensorMeta(input.shape, input.dtype.to_real()) if input.dtype.is_complex else _real_function(input)
+
+
 @with_in_place("square")
 def square(input: TensorMeta) -> TensorMeta:
     return power(input, 2)
@@ -209,7 +212,7 @@ def square(input: TensorMeta) -> TensorMeta:
 
 @with_in_place(overloads("round", "default decimals"), special.round)
 def round_(input: TensorMeta, *, decimals: int | None = None) -> TensorMeta:
-    return elementwise(supported(input.dtype, FLOATS if decimals else REALS), input)
+    return elementwise(supported(input.dtype, REALS if decimals is None else FLOATS), input)
 
 
 @with_in_place(overloads("logit"), special.logit)

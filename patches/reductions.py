@@ -12,6 +12,7 @@ from shapetrace.dims import gt
 from shapetrace.meta import Shape, TensorMeta, refuse, register, require, wrap_axis
 from shapetrace.patches.arguments import Rule, is_list, is_tensor, wrap_axes, written
 from shapetrace.patches.dtypes import (
+    FLOATS,
     INEXACT,
     ORDERED,
     REALS,
@@ -24,10 +25,14 @@ from shapetrace.patches.dtypes import (
 from shapetrace.patches.pointwise import extreme
 from shapetrace.patches.spellings import overloads, spellings
 
+_MOST_AXES = 64
+
 
 def reduced(input: TensorMeta, dim: Any, keepdim: bool, *, of_some: bool = False) -> Shape:
     """The shape left by reducing these axes, or all if none is named. ``of_some``: there is no result for nothing."""
     axes = range(input.ndim) if dim is None or (is_list(dim) and not dim) else wrap_axes(dim, input.ndim)
+    if input.ndim > _MOST_AXES and dim is not None:
+        refuse("can reduce tensors of {} dimensions at most, got {}", _MOST_AXES, input.ndim)
     if of_some and input.shape:
         for axis in axes:
             require(gt(input.shape[axis], 0), "cannot reduce dimension {}, which is empty", axis)
@@ -57,9 +62,15 @@ def nansum(input: TensorMeta, dim: Any = None, keepdim: bool = False, *, dtype: 
     return sum_(input, dim, keepdim, dtype=dtype)
 
 
-@register(*spellings("mean mean.default mean.dim nanmean"))
+@register(*spellings("mean mean.default mean.dim"))
 def mean(input: TensorMeta, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorMeta:
     return TensorMeta(reduced(input, dim, keepdim), supported(as_dtype(dtype or input.dtype), INEXACT))
+
+
+@register(*spellings("nanmean"))
+def nanmean(input: TensorMeta, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorMeta:
+    supported(input.dtype, FLOATS)
+    return mean(input, dim, keepdim, dtype=dtype)
 
 
 @register(*spellings(overloads("var std", "correction")))

@@ -150,6 +150,10 @@ def reshape_alias(input: TensorMeta, size: Any, stride: Any) -> TensorMeta:
     return input.view(size, stride)
 
 
+def flat_view(input: TensorMeta) -> TensorMeta:
+    return view(input, input.numel())
+
+
 @register(*spellings("view_as"))
 @gradient_from(1)
 def view_as(input: TensorMeta, other: TensorMeta) -> TensorMeta:
