@@ -122,3 +122,12 @@ def test_a_failed_build_quotes_the_compiler_and_leaves_nothing(compiler, cache):
     with pytest.raises(BuildError, match=r"error: unknown option -std=c\+\+20.*install a C\+\+20 compiler"):
         loader.build(cache)
     assert not list(cache.iterdir())
+
+
+def test_the_folder_does_not_hide_another_package_of_its_name(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("from .inner import name")
+    (tmp_path / "kernels/inner.py").write_text("name = 'the other one'")
+    command = [sys.executable, "-c", "from kernels import name; print(name)"]
+    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
+    assert subprocess.check_output(command, text=True, **options) == "the other one\n"

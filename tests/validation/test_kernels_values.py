@@ -96,7 +96,7 @@ def test_layer_norm(ops, rand):
 
 ONE_INPUT = {
     "gelu": (F.gelu, lambda ops, g, x, y: ops.gelu_backward(g, x)),
-    "gelu tanh": (lambda x: F.gelu(x, approximate="tanh"), lambda ops, g, x, y: ops.gelu_backward(g, x, approximate="tanh")),
+    "gelu tanh": (torch.nn.GELU("tanh"), lambda ops, g, x, y: ops.gelu_backward(g, x, approximate="tanh")),
     "relu": (F.relu, lambda ops, g, x, y: ops.threshold_backward(g, y, 0)),
     "hardswish": (F.hardswish, lambda ops, g, x, y: ops.hardswish_backward(g, x)),
     "hardtanh": (lambda x: F.hardtanh(x, -0.5, 1), lambda ops, g, x, y: ops.hardtanh_backward(g, x, -0.5, 1)),
