@@ -19,7 +19,9 @@ def training_step(config: LlamaConfig, *, checkpointing: bool, adapters: bool) -
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # The method was renamed during version 5 of transformers.
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
         if adapters:
             model = get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
     ids = spec("batch seq", torch.long)

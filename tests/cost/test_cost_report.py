@@ -69,7 +69,7 @@ def test_on_cuda_adamw_borrows_a_copy_of_every_parameter():
     weights = {"a": TensorMeta((4096, 11008), torch.bfloat16), "b": TensorMeta((4096,), torch.float32)}
     state, temporaries = footprint(torch.optim.AdamW, weights, "cuda")
     assert dict(state) == {f"{name}.{key}": weights[name] for name in "ab" for key in ("exp_avg", "exp_avg_sq")}
-    assert temporaries == [weights["a"]] or temporaries == list(weights.values())
+    assert set(temporaries) == set(weights.values())
 
 
 def test_an_optimizer_that_cannot_step_is_named():
@@ -143,7 +143,7 @@ def test_largest_stops_at_a_guard():
         ("btach", {"memory": "1GB"}, ValueError, "btach"),
         ("batch", {"memory": "1GB", "batch": 1}, ValueError, "cannot be given too"),
         ("batch", {"memory": "lots", "seq": 8}, ValueError, "80GiB"),
-        ("batch", {"memory": "1GB", "seq": 0}, ValueError, "at least 1"),
+        ("batch", {"memory": "1GB", "seq": 0}, GuardError, "seq >= 1"),
         ("batch", {"memory": "1GB", "seq": 65}, GuardError, "seq <= 64"),
     ],
 )

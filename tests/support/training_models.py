@@ -119,7 +119,8 @@ class Model:
 
     def checkpointed(self, model, reentrant=False):
         if not self.blocks:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+            enable({"use_reentrant": reentrant})
             return model
         for parent in list(model.modules()):
             for name, child in parent.named_children():

@@ -37,9 +37,6 @@ def largest(cost: Cost, recording: Recording, symbol: str, sizes: Mapping[str, i
             raise ValueError(f"the trace has no size named {name!r}; its sizes are {', '.join(named) or 'all fixed'}")
     if symbol in sizes:
         raise ValueError(f"{symbol} is the size to find, so it cannot be given too")
-    for name, value in sizes.items():
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
     guards = []
     for guard in recording.guards:
         left = substitute(guard.condition, sizes)
