@@ -173,7 +173,7 @@ def lower_attention(
         attn_mask = torch.where(attn_mask, 0.0, blocked)
     keep = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
     if kernel == Kernel.CUDNN_ATTENTION:
-        fused = torch._scaled_dot_product_cudnn_attention
+        fused = torch.ops.aten._scaled_dot_product_cudnn_attention
         return fused(query, key, value, attn_mask, keep, dropout_p, is_causal, scale=scale)[0]
     if mask is not None:
         attn_mask = _aligned(attn_mask).expand(*map(as_size, (*metas[0].shape[:3], metas[1].shape[2])))
@@ -186,7 +186,8 @@ def _flash(query: Any, key: Any, value: Any, dropout_p: float, is_causal: bool, 
     size = int(query.shape[3])
     tensors = [F.pad(each, (0, -size % 8)) if size % 8 else each for each in (query, key, value)]
     scale = size**-0.5 if scale is None else scale
-    output = torch._scaled_dot_product_flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]
+    # Through ``torch.ops``, since the function of this name takes the values of the lengths that it returns.
+    output = torch.ops.aten._scaled_dot_product_flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]
     return output[..., :size] if size % 8 else output
 
 

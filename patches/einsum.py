@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from shapetrace.dims import Dim
-from shapetrace.meta import TensorMeta, broadcast_shapes, dense_strides, refuse, register, require, simplify
+from shapetrace.meta import (
+    TensorMeta,
+    broadcast_shapes,
+    dense_strides,
+    lowering,
+    meta_of,
+    refuse,
+    register,
+    require,
+    simplify,
+)
+from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import result_type
 from shapetrace.patches.layout import elementwise_strides
 from shapetrace.patches.products import product_dtype
@@ -80,15 +92,34 @@ def _pair(left: TensorMeta, right: TensorMeta, unwanted: list[int]) -> TensorMet
     return TensorMeta(shape, product_dtype(left, right), strides, device=left.device)
 
 
+def _spread(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(operands[0]) if len(operands) == 1 and is_list(operands[0]) else operands
+
+
+def _is_planned(operands: Sequence[TensorMeta]) -> bool:
+    """Whether opt_einsum orders the products. It needs plain sizes, so with formulas they go from the left."""
+    planner = torch.backends.opt_einsum
+    if len(operands) < 3 or not (planner.enabled and planner.is_available()):
+        return False
+    return all(type(size) is int for operand in operands for size in operand.shape)
+
+
+@lowering(torch.einsum)
+def lower_einsum(equation: Any, *operands: Any) -> Any:
+    operands = _spread(operands)
+    if not isinstance(equation, str) or _is_planned(list(map(meta_of, operands))):
+        return NotImplemented
+    return torch._C._VariableFunctions.einsum(equation, operands)
+
+
 @register(torch.einsum)
 def einsum(equation: Any, *operands: Any) -> TensorMeta:
-    if len(operands) == 1 and type(operands[0]) in (tuple, list):
-        operands = tuple(operands[0])
+    operands = _spread(operands)
     if not isinstance(equation, str) or not operands or any(type(each) is not TensorMeta for each in operands):
         return NotImplemented
     inputs, output = _parse(equation, operands)
-    if len(operands) == 1 or any(len(set(labels)) < len(labels) for labels in inputs):
-        return NotImplemented  # a view, a sum or a diagonal
+    if len(operands) == 1 or any(len(set(labels)) < len(labels) for labels in inputs) or _is_planned(operands):
+        return NotImplemented  # a view, a sum, a diagonal or another order
     others = {label for labels in inputs for label in labels}.difference(output)
     order = output + sorted(others, key=lambda label: (isinstance(label, str), label))
     # Broadcasting goes first, since it may settle that a size is 1.

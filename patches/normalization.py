@@ -401,7 +401,8 @@ def lower_rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = Non
         return NotImplemented
     # For any other device torch takes this op apart before autograd sees it.
     op, key = torch.ops.aten._fused_rms_norm.default, torch._C.DispatchKey.AutogradCUDA
-    return op._op_dk(key, input, normalized_shape, weight, eps)[0]
+    with torch._C.DisableTorchFunction():
+        return op._op_dk(key, input, normalized_shape, weight, eps)[0]
 
 
 @register("aten._fused_rms_norm.default")

@@ -70,6 +70,11 @@ def _volume_channels_last(input: TensorMeta) -> bool:
     return input.ndim == 4 and not is_contiguous(input) and is_contiguous(batched, torch.channels_last_3d)
 
 
+def _needs_no_indices(input: TensorMeta | torch.Tensor) -> bool:
+    """Whether a 1-D max pool takes the CPU's own kernel, whose result is contiguous."""
+    return input.device != CUDA and not (input.requires_grad and torch.is_grad_enabled())
+
+
 def _register_max_pools(axes: int) -> None:
     name = f"max_pool{axes}d"
 
@@ -107,8 +112,7 @@ def _register_max_pools(axes: int) -> None:
         both = max_pool_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)
         if return_indices:
             return both
-        if axes == 1 and input.device != CUDA and not (input.requires_grad and torch.is_grad_enabled()):
-            # The CPU has a kernel of its own for when no indices are needed.
+        if axes == 1 and _needs_no_indices(input):
             return TensorMeta(both[0].shape, require_dtype(input.dtype, FLOATS))
         return both[0]
 
@@ -219,7 +223,7 @@ def _lower(axes: int) -> None:
             return None
         return list(map(as_size, _windows(axes, meta_of(input), *plain)))
 
-    @lowering(*spellings(f"max_pool{axes}d"))
+    @lowering(*spellings(f"max_pool{axes}d"), *within(F, f"max_pool{axes}d"))
     def lower_max_pool(
         input: torch.Tensor,
         kernel_size: Any,
@@ -227,9 +231,16 @@ def _lower(axes: int) -> None:
         padding: Any = 0,
         dilation: Any = 1,
         ceil_mode: bool = False,
+        return_indices: bool = False,
     ) -> Any:
         sizes = formula_sizes(input, kernel_size, stride, padding, dilation, ceil_mode)
-        return NotImplemented if sizes is None else getattr(F, f"adaptive_max_pool{axes}d")(input, sizes)
+        if sizes is not None:
+            output = getattr(F, f"adaptive_max_pool{axes}d")(input, sizes)
+        elif axes == 1:
+            output = torch.max_pool1d_with_indices(input, kernel_size, stride or (), padding, dilation, ceil_mode)[0]
+        else:
+            return NotImplemented
+        return output.contiguous() if axes == 1 and _needs_no_indices(input) else output
 
     @lowering(*within(F, f"avg_pool{axes}d"))
     def lower_avg_pool(

@@ -119,7 +119,7 @@ def addmv(input: TensorMeta, mat: TensorMeta, vec: TensorMeta, *, beta: Any = 1,
     return _added(input, mv(mat, vec), mat)
 
 
-for _rule in (addmm, baddbmm, addbmm, addmv):
+for _rule in (addmm, baddbmm, addmv):
     register(*spellings(f"{_rule.__name__}_ {_rule.__name__}_.default"))(in_place(_rule))
 
 

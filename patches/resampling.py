@@ -27,7 +27,7 @@ from shapetrace.meta import (
 from shapetrace.meta.tensor import as_dim
 from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import BOOL, FLOATS, HALVES, INEXACT, require_dtype
-from shapetrace.patches.layout import in_format, suggested_format
+from shapetrace.patches.layout import in_format, like, suggested_format
 from shapetrace.patches.pooling import adaptive_average
 from shapetrace.patches.spellings import spellings
 from shapetrace.patches.windows import as_sizes, per_axis, require_filled, window_counts
@@ -67,9 +67,7 @@ def _register_upsampler(name: str, mode: str, axes: int, antialias: bool) -> Non
     def upsample_backward(grad_output: TensorMeta, output_size: Any, input_size: Any, *options: Any) -> TensorMeta:
         require_shape(grad_output, (*input_size[:2], *output_size), "a gradient")
         keeps_format = mode in ("bilinear", "trilinear") or ("nearest" in mode and axes == 2)
-        return in_format(
-            input_size, grad_output.dtype, suggested_format(grad_output) if keeps_format and not antialias else None
-        )
+        return in_format(input_size, grad_output.dtype, suggested_format(grad_output) if keeps_format else None)
 
 
 for _kind, _name in _UPSAMPLERS.items():
@@ -147,7 +145,7 @@ def lower_interpolate(
         return getattr(F, f"adaptive_avg_pool{axes}d")(input, sizes)
     corners = () if "nearest" in mode else (bool(align_corners),)
     scales = [None if scale is None else float(scale) for scale in plan[1]]
-    return getattr(_nn, _UPSAMPLERS[mode, axes, bool(antialias)])(input, sizes, *corners, *scales)
+    return getattr(torch.ops.aten, _UPSAMPLERS[mode, axes, bool(antialias)]).default(input, sizes, *corners, *scales)
 
 
 @register(*spellings("grid_sampler grid_sampler_2d.default grid_sampler_3d.default cudnn_grid_sampler.default"))
@@ -210,8 +208,11 @@ def affine_grid(theta: TensorMeta, size: Sequence[Dim], align_corners: bool | No
 
 @lowering(F.affine_grid)
 def lower_affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> torch.Tensor:
-    """Torch's Python compares the sizes with each other, which would leave guards."""
-    return torch.affine_grid_generator(theta, size, bool(align_corners))
+    """Torch's Python compares the sizes, and its backward takes their values. Like it, these ops keep nothing."""
+    if not (theta.requires_grad and torch.is_grad_enabled()):
+        return torch.affine_grid_generator(theta, size, bool(align_corners))
+    offsets = theta.sum(2).view(size[0], *(1,) * (len(size) - 2), -1)
+    return offsets.expand(size[0], *size[2:], -1).clone(memory_format=torch.contiguous_format)
 
 
 def _shuffled(input: TensorMeta, sizes: Shape) -> TensorMeta:
@@ -236,6 +237,8 @@ def pixel_unshuffle(input: TensorMeta, downscale_factor: Dim) -> TensorMeta:
     (factor,), (channels, height, width) = per_axis(downscale_factor, 1, "factor", 1), input.shape[-3:]
     for size in (height, width):
         require(eq(size % factor, 0), "needs a height and a width in multiples of {}, got {}", factor, size)
+    if 0 in input.shape and input.device != CUDA:
+        return like(input)  # the CPU kernel leaves an empty tensor as it is
     return _shuffled(input, (channels * factor * factor, height // factor, width // factor))
 
 

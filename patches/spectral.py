@@ -39,6 +39,7 @@ def _transformed(input: TensorMeta, axes: list[int], last: Dim, dtype: torch.dty
     shape[axes[-1]] = last
     if input.device != CUDA and not torch.backends.mkl.is_available():
         return TensorMeta(shape, dtype)
+    require(input.device == CUDA or 0 not in shape, "cannot transform an empty tensor")
     batch = _outermost_first(input, [axis for axis in range(input.ndim) if axis not in axes])
     return TensorMeta(shape, dtype, dense_strides(shape, reversed(batch + axes)))
 
@@ -63,7 +64,8 @@ def fft_c2c(input: TensorMeta, dim: Sequence[int], normalization: int, forward: 
 def fft_r2c(input: TensorMeta, dim: Sequence[int], normalization: int, onesided: bool) -> TensorMeta:
     if _in_stages(input, dim):
         return NotImplemented
-    dtype = to_complex(require_dtype(input.dtype, FLOATS if input.device == CUDA else FLOATS - HALVES))
+    real = require_dtype(input.dtype, FLOATS if input.device == CUDA else FLOATS - HALVES)
+    dtype = torch.complex64 if real is torch.bfloat16 else to_complex(real)
     size = input.shape[dim[-1]]
     axes = list(dim) if input.device == CUDA else [*_outermost_first(input, dim[:-1]), dim[-1]]
     return _transformed(input, axes, size // 2 + 1 if onesided else size, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,15 +23,15 @@ def _chunks(gates: Tensor, count: int) -> Sequence[Tensor]:
     return gates.unsafe_split(gates.shape[1] // count, 1)
 
 
-def _step(kind: str, gates: Tensor, states: States, w_hh: Tensor, b_hh: Tensor | None) -> States:
-    """One step from the input's share of the gates, in the ops that torch's own cell runs."""
+def _step(kind: str, from_input: Callable[[], Tensor], states: States, w_hh: Tensor, b_hh: Tensor | None) -> States:
+    """One step, op for op as torch's own cell. ``from_input`` gives the input's share of the gates."""
     hidden = states[0]
     if kind == "gru":
-        given, own = _chunks(gates, 3), _chunks(F.linear(hidden, w_hh, b_hh), 3)
+        given, own = _chunks(from_input(), 3), _chunks(F.linear(hidden, w_hh, b_hh), 3)
         reset, update = own[0].add_(given[0]).sigmoid_(), own[1].add_(given[1]).sigmoid_()
         new = given[2].add(own[2].mul_(reset)).tanh_()
         return [(hidden - new).mul_(update).add_(new)]
-    gates = F.linear(hidden, w_hh, b_hh).add_(gates)
+    gates = F.linear(hidden, w_hh, b_hh).add_(from_input())
     if kind != "lstm":
         return [gates.relu() if kind == "rnn_relu" else gates.tanh()]
     enter, forget, new, leave = _chunks(gates, 4)
@@ -46,7 +46,7 @@ def _looped(kind: str, stack: Stack, input: Tensor, states: States, params: Sequ
     b_ih, b_hh = rest[:2] if stack.has_biases else (None, None)
 
     def step(gates: Tensor, states: States) -> States:
-        hidden, *others = _step(kind, gates, states, w_hh, b_hh)
+        hidden, *others = _step(kind, lambda: gates, states, w_hh, b_hh)
         return [hidden @ rest[-1].t() if len(rest) % 2 else hidden, *others]
 
     gates = F.linear(input, w_ih, b_ih)
@@ -80,7 +80,9 @@ def _uses_onednn(kind: str, stack: Stack) -> bool:
 def _onednn(
     stack: Stack, input: Tensor, states: States, params: Sequence[Tensor], reverse: bool
 ) -> tuple[Tensor, States]:
-    biases = params[2:] if stack.has_biases else [torch.zeros(each.shape, dtype=each.dtype) for each in params]
+    biases = (
+        params[2:] if stack.has_biases else [torch.zeros(each.shape, dtype=each.dtype) for each in params[::-1]][::-1]
+    )
     options = (stack.num_layers, stack.has_biases, stack.bidirectional, stack.batch_first, stack.train)
     mode, width = list(GATES).index("lstm"), states[0].shape[1]
     output, *states, _ = _aten.mkldnn_rnn_layer(
@@ -141,7 +143,7 @@ def _lower(kind: str) -> None:
             fused = getattr(_aten, f"_thnn_fused_{kind}_cell")
             states = fused(input @ w_ih.t(), states[0] @ w_hh.t(), states[-1], b_ih, b_hh)[:-1]
         else:
-            states = _step(kind, F.linear(input, w_ih, b_ih), states, w_hh, b_hh)
+            states = _step(kind, lambda: F.linear(input, w_ih, b_ih), states, w_hh, b_hh)
         return tuple(states) if kind == "lstm" else states[0]
 
 

@@ -11,8 +11,9 @@ SIZES = {"b": 3, "s": 6, "t": 4, "d": 10, "h": 8, "w": 14}
 
 
 def working(calls):
-    """Without the calls that only autograd's bookkeeping makes."""
-    return [(name, results) for name, results in calls if name not in ("aten.detach.default", "aten.ones_like.default")]
+    """Without the calls that only autograd's bookkeeping makes. A transpose in place counts as any other."""
+    idle = ("aten.detach.default", "aten.ones_like.default")
+    return [(op.replace("transpose_.default", "transpose.int"), results) for op, results in calls if op not in idle]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -31,7 +32,8 @@ def test_the_aten_calls_are_the_real_ones(name):
         assert all(result is None or result in real_results for result in results), (op, results, real_results)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("lstm", "lstm no bias")])
+# oneDNN's workspace is left out of the cost, and a bag's ``offset2bag`` lies in a storage one element too long.
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("lstm", "lstm no bias", "embedding_bag max")])
 def test_saved_bytes_are_the_real_ones(name):
     traced = LAYERS[name].trace(backward=True)
     sizes = {symbol: size for symbol, size in SIZES.items() if symbol in traced.symbols}

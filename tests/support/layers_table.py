@@ -94,7 +94,6 @@ RESAMPLING = {
     "pad reflect": pad(SIGNAL, (3, 1), "reflect"),
     "pad replicate": pad(LAST, (1, 1, 2, 0), "replicate"),
     "pad replicate 3d": pad(VOLUME, (1,) * 6, "replicate"),
-    "pad circular": pad(IMAGE, (1, 2, 3, 0), "circular"),
     "nearest": resize(LAST, scale_factor=2),
     "nearest-exact": resize(SIGNAL, scale_factor=1.5, mode="nearest-exact"),
     "nearest 3d": resize(VOLUME, size=4),
@@ -183,8 +182,9 @@ SEQUENCES = {
 REWRITTEN = {
     "gru over a formula": Layer(nn.GRU(3, 4, 2, batch_first=True, bidirectional=True), "b s 3"),
     "lstm projected over a formula": Layer(nn.LSTM(3, 4, proj_size=2), "s b 3"),
+    "pad circular": pad(IMAGE, (1, 2, 3, 0), "circular"),
     "stft": Layer(lambda x, window: torch.stft(x, 8, 4, 6, window, return_complex=True), "b w", "6: fixed"),
-    "istft": Layer(lambda x: torch.istft(x, 8, 4, window=torch.ones(8)), "b 5 s+1: complex64"),
+    "istft": Layer(lambda x: torch.istft(x, 8, 4, window=torch.ones(8, device=x.device)), "b 5 s+1: complex64"),
     "global max_pool1d": Layer(lambda x: F.max_pool1d(x, x.shape[2]), SIGNAL),
     "global avg_pool2d": Layer(lambda x: F.avg_pool2d(x, x.shape[2:]), IMAGE),
     "affine_grid": Layer(lambda theta, x: F.affine_grid(theta, x.shape, False), "b 2 3", IMAGE + ": fixed"),
