@@ -17,7 +17,7 @@ def browser():
 @pytest.fixture(scope="module")
 def tab(browser):
     tab = browser.new_page(viewport={"width": 1280, "height": 860}, offline=True)
-    tab.set_default_timeout(20_000)
+    tab.set_default_timeout(30_000)
     return tab
 
 

@@ -5,21 +5,24 @@
 // dagre orders the cells of each layer so that few edges cross, and gives each a first position.
 
 import { straighten } from "./straighten.js";
+import { untangle } from "./untangle.js";
 
 // The gap between two rows is a band for labels, which every edge crosses upright, with room to turn above and below.
 const GAP = { band: 14, above: 4, below: 8, most: 46 };
 
 /**
- * `nodes` are `{ width, height, port, fed }`, in an order where edges run forward. `port` is "in" or "out" for a point on
- * the box's border, and `fed` says that the model's data starts there. `edges` are `{ from, to, label, fromX, toX }`:
- * two indices, the room for a label, and where the edge meets each node, from its centre.
+ * `nodes` are `{ width, height, port, fed }`, in an order where edges run forward. `port` is "in" or "out" for a point
+ * on the box's border, and `fed` says that the model's data starts there. `edges` are
+ * `{ from, to, tensor, label, fromX, toX }`: two indices, a number that edges share if they carry the same tensor, the
+ * room for a label, and where the edge meets each node, from its centre.
  *
  * Returns the size of the whole, the top centre of each node, and each edge's points and label position.
  */
 export function arrange(nodes, edges) {
   const rows = assignRows(nodes, edges);
   const cells = nodes.map((node, index) => ({ layer: 2 * rows[index], width: node.width, solid: !node.port }));
-  const labelled = chooseLabels(edges, rows);
+  const main = mainPath(nodes, edges);
+  const labelled = chooseLabels(edges, rows, main);
   const steps = [];
   const chains = edges.map((edge, index) => {
     const chain = [cells[edge.from]];
@@ -32,14 +35,16 @@ export function arrange(nodes, edges) {
     for (let at = 1; at < chain.length; at++) {
       const upperX = at === 1 ? edge.fromX : -chain[at - 1].width / 2;
       const lowerX = at === chain.length - 1 ? edge.toX : -chain[at].width / 2;
-      steps.push({ upper: chain[at - 1], lower: chain[at], upperX, lowerX, edge, span: chain.length });
+      const [upper, lower] = [chain[at - 1], chain[at]];
+      const [upperPort, lowerPort] = [upper.solid ? upperX / upper.width : 0, lower.solid ? lowerX / lower.width : 0];
+      const priority = main.has(edge) ? 2 : chain.length > 3 ? 1 : 0;
+      steps.push({ upper, lower, upperX, lowerX, upperPort, lowerPort, priority });
     }
     return chain;
   });
 
   order(cells.slice(0, nodes.length), edges, chains);
-  const main = mainPath(nodes, edges);
-  for (const step of steps) step.priority = main.has(step.edge) ? 2 : step.span > 3 ? 1 : 0;
+  untangle(cells, steps);
   const width = straighten(cells, steps);
   const layers = stack(nodes, cells, steps);
   return {
@@ -83,23 +88,24 @@ function assignRows(nodes, edges) {
 }
 
 /** A tensor that forks is labelled on its shortest edge, and again on any edge that carries it far. */
-function chooseLabels(edges, rows) {
+function chooseLabels(edges, rows, main) {
   const span = (edge) => rows[edge.to] - rows[edge.from];
   const seen = new Set();
   const chosen = new Set();
-  for (const edge of edges.filter(({ label }) => label).sort((a, b) => span(a) - span(b))) {
-    const fork = `${edge.from} ${edge.fromX} ${edge.label}`;
-    if (!seen.has(fork) || span(edge) > 3) chosen.add(edge);
-    seen.add(fork);
+  const shortestFirst = (a, b) => span(a) - span(b) || main.has(b) - main.has(a);
+  for (const edge of edges.filter(({ label }) => label).sort(shortestFirst)) {
+    if (!seen.has(edge.tensor) || span(edge) > 3) chosen.add(edge);
+    seen.add(edge.tensor);
   }
   return edges.map((edge) => chosen.has(edge));
 }
 
-/** The edges of the longest path, which is drawn as a straight spine. */
+/** The edges of the longest path, through the box if there is one. It is drawn as a straight spine. */
 function mainPath(nodes, edges) {
   const best = nodes.map((node) => ({ length: node.fed ? nodes.length : 0, edge: null }));
   for (const edge of edges.toSorted((a, b) => a.from - b.from)) {
-    const length = best[edge.from].length + 1 + nodes[edge.to].height / 1000;
+    const { port, height } = nodes[edge.to];
+    const length = best[edge.from].length + (port ? nodes.length : 1 + height / 1000);
     if (length > best[edge.to].length) best[edge.to] = { length, edge };
   }
   const path = new Set();

@@ -1,6 +1,6 @@
 // Pans and zooms the graph: by dragging, the wheel, a pinch, or a call.
 
-const ZOOM = { least: 0.02, most: 4, fitted: 1.15, readable: 0.7 };
+const ZOOM = { least: 0.02, most: 4, fitted: 1.15, legible: 0.62, readable: 0.85 };
 const MARGIN = 20;
 const DRAG_THRESHOLD = 4;
 
@@ -13,11 +13,21 @@ export class Camera {
     for (const type of ["pointerup", "pointercancel"]) {
       window.addEventListener(type, (event) => this.pointers.delete(event.pointerId));
     }
-    canvas.addEventListener("click", (event) => this.dragged && event.stopPropagation(), { capture: true });
+    canvas.addEventListener("click", (event) => this.dragged && event.stopImmediatePropagation(), { capture: true });
+    this.width = this.view.width;
+    new ResizeObserver(() => this.keepCentre()).observe(canvas);
   }
 
   get view() {
     return this.canvas.getBoundingClientRect();
+  }
+
+  /** Keeps the same point in the middle when the canvas changes width, as it does when the inspector opens. */
+  keepCentre() {
+    const { steered, width } = this;
+    this.width = this.view.width;
+    this.pan((this.width - width) / 2, 0);
+    this.steered = steered;
   }
 
   move(x, y, scale = this.scale) {
@@ -38,10 +48,11 @@ export class Camera {
 
   /** Shows all of a box. If `readable`, a box that is too tall for that is shown from its top. */
   fit({ width, height }, readable = false) {
+    this.keepCentre();
     const { view } = this;
     const across = Math.max(view.width - 2 * MARGIN, 1) / width;
     const whole = Math.min(ZOOM.fitted, across, Math.max(view.height - 2 * MARGIN, 1) / height);
-    const scale = readable ? Math.max(whole, Math.min(ZOOM.readable, across)) : whole;
+    const scale = readable && whole < ZOOM.legible ? Math.min(ZOOM.readable, across) : whole;
     this.move((view.width - width * scale) / 2, Math.max(MARGIN, (view.height - height * scale) / 2), scale);
   }
 

@@ -53,7 +53,7 @@ export function mountControls(viewer, inspector) {
     if (!element.dataset.needs.split(" ").every((key) => viewer.dump[key])) element.remove();
   }
   byId("colour")?.addEventListener("change", (event) => viewer.setColour(event.target.value));
-  byId("canvas").addEventListener("click", () => viewer.select(null));
+  watchClicks(viewer);
   viewer.on("scene sizes", () => {
     const pressed = [viewer.direction, viewer.numbers ? "numbers" : "formulas"];
     for (const button of document.querySelectorAll("[aria-pressed]")) {
@@ -69,6 +69,18 @@ export function mountControls(viewer, inspector) {
     else if (!event.target.matches("#canvas, body") || !steer(viewer, event)) return;
     event.preventDefault();
   });
+}
+
+/** The first click of two opens the inspector, which moves the graph, so the second acts on what the first selected. */
+function watchClicks(viewer) {
+  let onBox = false;
+  const intercept = (event) => {
+    if (event.detail < 2) return (onBox = !event.target.closest(".chevron, .badge, .tag"));
+    event.stopPropagation();
+    if (event.detail === 2 && onBox && viewer.selected) viewer.toggle(viewer.selected);
+  };
+  byId("canvas").addEventListener("click", intercept, { capture: true });
+  byId("canvas").addEventListener("click", () => viewer.select(null));
 }
 
 function switchTheme() {

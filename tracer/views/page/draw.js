@@ -3,7 +3,7 @@
 import { LABEL_GAP, LINE, PADDING, edgeLabel, noteY } from "./captions.js";
 import { fill, svg } from "./dom.js";
 import { tensorText } from "./format.js";
-import { isHeavy } from "./kinds.js";
+import { isHeavy, kindOf } from "./kinds.js";
 import { linksAround } from "./scene.js";
 import { canOpen, face } from "./tree.js";
 
@@ -24,15 +24,15 @@ export function drawScene(layer, scene, ops, actions) {
   );
 }
 
-/** A group is coloured as an op only if it is one layer in all but name, such as a norm and its bookkeeping. */
+/** A folded module takes the colour of its class's name, or of the one kind of op that does its work. */
 function kindOfItem(item, ops) {
-  const shown = face(item);
-  if (shown.op) return shown.op.kind;
-  if (shown.children.some((child) => child.path !== undefined)) return "group";
-  const inner = ops.slice(shown.first, shown.last + 1).filter((op) => op.kind !== "other");
-  const kinds = new Set(inner.map((op) => op.kind));
-  if (shown.cause && kinds.size) return (inner.find((op) => isHeavy(op.kind)) ?? inner[0]).kind;
-  return kinds.size === 1 ? [...kinds][0] : "group";
+  const { op, cause, first, last } = face(item);
+  if (op) return op.kind;
+  const named = kindOf(cause ? item.title : item.detail);
+  const kinds = [...new Set(ops.slice(first, last + 1).map(({ kind }) => kind))].filter((kind) => kind !== "other");
+  if (named === "attention" || (named === "norm" && !kinds.some(isHeavy))) return named;
+  const main = kinds.some(isHeavy) ? kinds.filter(isHeavy) : kinds;
+  return main.length === 1 ? main[0] : "group";
 }
 
 function drawBox(box, ops, actions) {
@@ -63,9 +63,8 @@ function drawBox(box, ops, actions) {
       "aria-label": item.title,
       "aria-expanded": canOpen(item) && String(Boolean(children)),
       click: only(() => actions.select(box)),
-      dblclick: only(actions.toggle),
     },
-    stacked && [6, 3].map((shift) => svg("rect", { class: "sheet", ...rounded, x: shift, y: shift })),
+    stacked && [5, 2.5].map((shift) => svg("rect", { class: "sheet", ...rounded, x: shift, y: shift })),
     svg("rect", { class: "body", ...rounded }),
     box.heat,
     svg("text", { class: "title", x: caption.titleX, y: line }, caption.title),
@@ -76,14 +75,14 @@ function drawBox(box, ops, actions) {
     canOpen(item) &&
       svg(
         "g",
-        { class: "chevron", click: only(actions.toggle), dblclick: only(() => {}) },
+        { class: "chevron", click: only(actions.toggle) },
         svg("rect", { width: caption.titleX, height: LINE }),
         svg("path", { d: children ? "M11 12l4 4l4-4" : "M13 10l4 4l-4 4" }),
       ),
     caption.badge &&
       svg(
         "g",
-        { class: "badge", click: only(actions.unroll), dblclick: only(() => {}) },
+        { class: "badge", click: only(actions.unroll) },
         svg("title", {}, item.unrolled ? "Show one block for all" : "Show every block"),
         svg("rect", { x: caption.badgeX, y: 5, width: caption.badgeWidth, height: LINE - 10, rx: 9 }),
         svg("text", { x: caption.badgeX + caption.badgeWidth / 2, y: line }, caption.badge),

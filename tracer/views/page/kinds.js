@@ -1,15 +1,15 @@
 // Sorts ops into a few families by name, for colour.
 
 const FAMILIES = [
-  ["attention", "Attention", /attention|softmax/],
+  ["attention", "Attention", /attention/],
   ["conv", "Convolution", /^(cudnn_|_)?conv(\d|_|olution)/],
   [
     "matmul",
-    "Matrix product",
+    "Matmul, embedding",
     /^(linear|bilinear|r?matmul|b?mm|addmm|baddbmm|einsum|tensordot|embedding|lstm|gru|rnn)/,
   ],
   ["norm", "Normalisation", /norm/],
-  ["activation", "Activation", /elu|silu|mish|sigmoid|tanh|swish|softplus|^glu|^threshold/],
+  ["activation", "Activation", /elu|silu|mish|sigmoid|tanh|swish|softplus|softmax|^glu|^threshold/],
   ["resample", "Pooling, resizing", /pool|interpolate|upsample|grid_sample|pixel_(un)?shuffle/],
 ];
 

@@ -28,14 +28,15 @@ export function layOut(scene, metric) {
 
 /** A link is one hop in each box that it leaves, one in the box that holds both ends, and one in each that it enters. */
 function splitIntoHops(link) {
+  const cargo = link.tag ?? link;
   const port = (box, side) => {
     const ports = box.ports[side];
-    if (!ports.has(link.key)) ports.set(link.key, { port: side, id: `${side} ${link.key}`, width: 0, height: 0 });
-    return ports.get(link.key);
+    if (!ports.has(cargo.key)) ports.set(cargo.key, { port: side, id: `${side} ${cargo.key}`, width: 0, height: 0 });
+    return ports.get(cargo.key);
   };
   const hop = (box, from, to, tensors = []) => {
-    const key = [link.key, ...[from, to].map((end) => end.box.id ?? box.children.indexOf(end.box))].join(" ");
-    if (!box.hops.has(key)) box.hops.set(key, { from, to, tensors });
+    const key = [cargo.key, ...[from, to].map((end) => end.box.id ?? box.children.indexOf(end.box))].join(" ");
+    if (!box.hops.has(key)) box.hops.set(key, { from, to, tensors, carries: cargo.key });
     return box.hops.get(key);
   };
   let [from, to] = [{ box: link.start }, { box: link.end }];
@@ -51,7 +52,7 @@ function splitIntoHops(link) {
       to = { box: parent, through: port(parent, "in") };
     }
   }
-  link.hops = [...leaving, hop(from.box.parent, from, to, link.tensors), ...entering];
+  link.hops = [...leaving, hop(from.box.parent, from, to, cargo.tensors), ...entering];
 }
 
 function arrangeChildren(box) {
@@ -62,7 +63,10 @@ function arrangeChildren(box) {
   const nodes = members.map(({ width, height, port, item }) => {
     return { width, height, port, fed: port === "in" || item?.op?.kind === "end" };
   });
-  const edges = [...box.hops.values()].map(({ from, to, tensors }) => ({
+  const hops = [...box.hops.values()];
+  const tensorNumbers = new Map(hops.map((hop, index) => [hop.carries, index]));
+  const edges = hops.map(({ from, to, tensors, carries }) => ({
+    tensor: tensorNumbers.get(carries),
     from: indices.get(from.box),
     to: indices.get(to.box),
     fromX: offset(from),

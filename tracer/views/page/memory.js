@@ -5,6 +5,7 @@ import { byId, fill, html, svg } from "./dom.js";
 import { bytes, plural } from "./format.js";
 
 const FRAME = { left: 62, right: 14, top: 20, bottom: 18 };
+const OPTIMIZER_WIDTH = 62;
 
 export function mountMemory(viewer, inspector) {
   const { cost, backward } = viewer.dump;
@@ -16,8 +17,8 @@ export function mountMemory(viewer, inspector) {
 
   const stepAt = (event) => {
     const { left, width } = plot.getBoundingClientRect();
-    const share = (event.clientX - left - FRAME.left) / (width - FRAME.left - FRAME.right);
-    return Math.max(0, Math.min(cost.steps.length - 1, Math.floor(share * cost.steps.length)));
+    const step = Math.floor((event.clientX - left - FRAME.left) / stepWidth(cost.steps, width));
+    return Math.max(0, Math.min(cost.steps.length - 1, step));
   };
   const listAlive = (stepOf, title) => inspector.showList(() => aliveList(viewer, stepOf(), title));
   const listPeak = () => listAlive(() => memoryOverTime(cost, viewer.sizes).peak, "Alive at the peak");
@@ -48,6 +49,12 @@ export function mountMemory(viewer, inspector) {
   viewer.on("sizes", update);
 }
 
+/** Steps are equally wide, but for the optimizer's one step, which gets room for its name. */
+function stepWidth(steps, width) {
+  const across = width - FRAME.left - FRAME.right;
+  return steps.at(-1)[0] === "optimizer" ? (across - OPTIMIZER_WIDTH) / (steps.length - 1 || 1) : across / steps.length;
+}
+
 function stepText([phase, node]) {
   return phase === "optimizer" ? "the optimizer's step" : `${node} (${phase})`;
 }
@@ -68,21 +75,22 @@ function aliveList({ dump, sizes }, step, title) {
 
 /** At most one step for each pixel: of those that share a pixel, the one that holds the most. */
 function sample(totals, pixels) {
-  const count = Math.max(1, Math.min(totals.length, Math.floor(pixels)));
+  const count = Math.min(totals.length, Math.max(1, Math.floor(pixels)));
   return Array.from({ length: count }, (_, column) => {
     const [start, end] = [column, column + 1].map((edge) => Math.floor((edge * totals.length) / count));
     let step = start;
     for (let other = start; other < end; other++) if (totals[other] > totals[step]) step = other;
-    return { start, end, step };
+    return { end, step };
   });
 }
 
 function drawPlot(steps, { bands, totals, peak }, { width, height }) {
   const [across, floor] = [width - FRAME.left - FRAME.right, height - FRAME.bottom];
-  const x = (step) => (FRAME.left + (step / steps.length) * across).toFixed(1);
+  const x = (step) => (FRAME.left + (step === steps.length ? across : step * stepWidth(steps, width))).toFixed(1);
   const y = (size) => (floor - (Number(size) / (Number(totals[peak]) || 1)) * (floor - FRAME.top)).toFixed(1);
 
-  const columns = sample(totals, across);
+  const last = steps.length - 1;
+  const columns = [...sample(totals.slice(0, last), across), { end: steps.length, step: last }];
   const heights = columns.map(() => 0n);
   const areas = [...bands].map(([band, series]) => {
     const outline = columns.map(({ end, step }, index) => `V${y((heights[index] += series[step]))}H${x(end)}`);
@@ -100,7 +108,7 @@ function drawPlot(steps, { bands, totals, peak }, { width, height }) {
       roomy && svg("text", { x: x(step), dx: step ? 5 : 0, y: floor + 13 }, steps[step][0]),
     ];
   });
-  const [peakX, late] = [x(peak + 0.5), peak > steps.length / 2];
+  const [peakX, late] = [(Number(x(peak)) + Number(x(peak + 1))) / 2, peak > steps.length / 2];
   const caption = { x: peakX, dx: late ? -8 : 8, y: FRAME.top - 6, "text-anchor": late ? "end" : "start" };
   const marker = svg(
     "g",

@@ -3,25 +3,25 @@
 
 import { kindOf, opName } from "./kinds.js";
 
-/** The names of the nodes that an argument refers to. */
-function* references(value) {
+/** The names of the nodes that an argument refers to, or with "output" the tensors in a result's structure. */
+function* references(value, kind = "node") {
   if (value === null || typeof value !== "object") return;
-  if (Object.hasOwn(value, "node")) yield value.node;
-  else for (const part of Object.values(value)) yield* references(part);
+  if (Object.hasOwn(value, kind)) yield value[kind];
+  else for (const part of Object.values(value)) yield* references(part, kind);
 }
 
 function argumentsOf(node) {
   return new Set(references([node.args ?? [], Object.values(node.kwargs ?? {})]));
 }
 
-/** Where in its producer's tensors the result of a `getitem` on a tuple lies, or null for any other node. */
+/** Which of its producer's tensors a `getitem` takes from a tuple, list or dict, or null for any other node. */
 function unpacked(node, nodes) {
   const [from, key] = node.args ?? [];
-  const structure = node.target.endsWith("getitem") && nodes.get(from?.node)?.structure;
+  const structure = opName(node.target) === "getitem" && nodes.get(from?.node)?.structure;
   if (!structure) return null;
   const parts = structure.tuple ?? structure;
-  const part = Array.isArray(parts) && Number.isInteger(key) ? parts.at(key) : null;
-  return { from: from.node, start: part?.output ?? 0 };
+  const part = Number.isInteger(key) && parts.at ? parts.at(key) : parts.dict?.find(([name]) => name === key)?.[1];
+  return part === undefined ? null : { from: from.node, slots: [...references(part, "output")] };
 }
 
 function readsData(node) {
@@ -43,7 +43,10 @@ export function readOps(dumped, dump, forward = null) {
     const tensors = node.outputs ?? [];
     const element = unpacked(node, nodes);
     if (element) {
-      results.set(node.name, results.get(element.from)?.slice(element.start, element.start + tensors.length));
+      results.set(
+        node.name,
+        element.slots.flatMap((slot) => results.get(element.from)?.[slot] ?? []),
+      );
       byName.set(node.name, byName.get(element.from));
       continue;
     }
@@ -71,7 +74,7 @@ export function readOps(dumped, dump, forward = null) {
     };
     // The gradients of the weights would all be edges to the last node, so each is named where it is made.
     if (forward && node.op === "output") {
-      markGradients(node, results, dump.backward.grads);
+      markGradients(node, results);
       continue;
     }
     const slots = tensors.length ? tensors : [null];
@@ -100,8 +103,6 @@ function isDrawn(node, inputs, forward) {
   return inputs.length > 0 && (node.value === undefined || readsData(node));
 }
 
-function markGradients(output, results, grads) {
-  const [returned] = output.args ?? [];
-  const pairs = returned?.dict ?? [...references(returned)].map((node, index) => [grads[index]?.name, { node }]);
-  for (const [name, value] of pairs) results.get(value?.node)?.[0]?.op.grads.push(name ?? value.node);
+function markGradients(output, results) {
+  for (const [name, value] of output.args?.[0]?.dict ?? []) results.get(value?.node)?.[0]?.op.grads.push(name);
 }

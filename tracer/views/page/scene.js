@@ -68,24 +68,30 @@ export function grouped(items, keyOf) {
 
 /** Moves the far end of each crowded link to a tag beside its near end. The shortest link of a crowd stays an edge. */
 function tagCrowdedLinks(links) {
-  const tags = [];
-  const tag = (beside, far, text, offset) => {
-    const { parent, depth } = beside;
-    tags.push({ text, far, parent, depth, children: null });
-    parent.children.splice(parent.children.indexOf(beside) + offset, 0, tags.at(-1));
-    return tags.at(-1);
-  };
-  for (const crowd of grouped(links, (link) => link.key)) {
-    if (crowd.length <= MAX_CONSUMERS) continue;
-    for (const link of crowd.slice(1)) link.start = tag(link.to, link.from, `from ${nameOf(link.from)}`, 0);
-  }
-  const edges = links.filter((link) => link.start === link.from);
-  for (const crowd of grouped(edges, (link) => link.to)) {
-    if (crowd.length <= MAX_PRODUCERS) continue;
-    crowd.sort((a, b) => b.from.item.last - a.from.item.last);
-    for (const link of crowd.slice(1)) link.end = tag(link.from, link.to, `to ${nameOf(link.to)}`, 1);
-  }
-  return tags;
+  const crowded = (crowds, limit) => crowds.flatMap((crowd) => (crowd.length > limit ? crowd.slice(1) : []));
+  const spread = crowded(
+    grouped(links, (link) => link.key),
+    MAX_CONSUMERS,
+  );
+  const sources = grouped(spread, (link) => link.to).map((bundle) => tag(bundle, "from"));
+
+  const latestFirst = links.filter((link) => !link.tag).sort((a, b) => b.from.item.last - a.from.item.last);
+  const gathered = crowded(
+    grouped(latestFirst, (link) => link.to),
+    MAX_PRODUCERS,
+  );
+  return [...sources, ...grouped(gathered, (link) => link.from).map((bundle) => tag(bundle, "to"))];
+}
+
+/** One tag for all of a box's links whose "from" or "to" end is far away. */
+function tag(bundle, side) {
+  const [{ key, [side]: far, [side === "from" ? "to" : "from"]: near }] = bundle;
+  const text = `${side} ${nameOf(far)}${bundle.length > 1 ? ` +${bundle.length - 1} more` : ""}`;
+  const { parent, depth } = near;
+  const made = { text, far, parent, depth, key: `tag ${key}`, tensors: bundle.flatMap((link) => link.tensors) };
+  parent.children.splice(parent.children.indexOf(near) + (side === "from" ? 0 : 1), 0, made);
+  for (const link of bundle) Object.assign(link, { tag: made, [side === "from" ? "start" : "end"]: made });
+  return made;
 }
 
 function nameOf({ item }) {

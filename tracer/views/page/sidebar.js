@@ -71,7 +71,7 @@ function sliderStops(lower, example) {
 
 function symbolRow(viewer, { name, origin, lower }) {
   const { sizes, dump } = viewer;
-  const stops = sliderStops(BigInt(lower ?? 0), sizes.examples.get(name));
+  const stops = sliderStops(BigInt(lower ?? 0), sizes.values.get(name));
   const field = html("input", { type: "text", inputmode: "numeric", autocomplete: "off", "aria-label": name });
   const slider = html("input", { type: "range", max: stops.length - 1, "aria-label": `${name} slider` });
   const pin = dump.pinned.find(({ symbol }) => symbol === name)?.guard;

@@ -9,23 +9,30 @@ export class Sizes {
     this.symbols = dump.symbols;
     this.guards = [...dump.guards, ...dump.symbols.flatMap(boundsOf)];
     this.compiled = new Map();
-    this.reset(dump.cost?.example ?? {});
-    this.examples = new Map(this.values);
+    this.known = new Map();
+    this.reset();
   }
 
-  /** Goes back to the example values. A symbol that has none takes its bound, as the cost does. */
-  reset(fallback = Object.fromEntries(this.examples)) {
-    this.values = new Map();
-    this.known = new Map();
-    for (const { name, example, lower, upper } of this.symbols) {
-      const given = example ?? (Object.hasOwn(fallback, name) ? fallback[name] : upper);
-      this.set(name, (given === null ? null : this.of(given)) ?? BigInt(lower ?? 1));
-    }
+  /** Goes back to the example values. */
+  reset() {
+    this.given = new Map();
+    this.update();
   }
 
   set(name, value) {
-    this.values.set(name, value);
+    this.given.set(name, value);
+    this.update();
+  }
+
+  /** A symbol that the reader has not set keeps its example value if its bound allows, and else follows the bound. */
+  update() {
+    this.values = new Map();
     this.known.clear();
+    for (const { name, example, lower, upper } of this.symbols) {
+      const bound = upper === null ? null : this.evaluate(String(upper), this.values);
+      const usual = BigInt(example ?? bound ?? lower ?? 1);
+      this.values.set(name, this.given.get(name) ?? (bound !== null && bound < usual ? bound : usual));
+    }
   }
 
   /** The value of a formula or condition from the dump, or null where it has none. */
@@ -56,7 +63,8 @@ export class Sizes {
 
   /** The closest values of one symbol, below and above its own, at which every guard on it holds. */
   nearest(name) {
-    const guards = this.guards.filter((guard) => this.namesIn(guard).includes(name));
+    const follows = (guard) => guard.kind === "bound" && guard.symbol !== name && !this.given.has(guard.symbol);
+    const guards = this.guards.filter((guard) => this.namesIn(guard).includes(name) && !follows(guard));
     const values = new Map(this.values);
     const fits = (value) => {
       values.set(name, value);
@@ -80,5 +88,5 @@ export class Sizes {
 /** A symbol's own range, as guards, so that a value outside it is flagged in the same way. */
 function boundsOf({ name, lower, upper, source }) {
   const conditions = [lower !== null && `${name} >= ${lower}`, upper !== null && `${name} <= ${upper}`];
-  return conditions.filter(Boolean).map((condition) => ({ condition, kind: "bound", source }));
+  return conditions.filter(Boolean).map((condition) => ({ condition, kind: "bound", symbol: name, source }));
 }

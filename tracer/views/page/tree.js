@@ -9,6 +9,7 @@ import { opName } from "./kinds.js";
 const MAX_CHILDREN = 96; // more than this in one layout would make a fold slow
 const PART_SIZE = 50;
 const MAX_INPUTS = 8;
+const MAX_UNFRAMED = 6;
 
 export function buildTree(graph, name) {
   const root = { type: "module", path: "", children: [], open: true };
@@ -46,7 +47,12 @@ function chainOf(op) {
     }
     chain.push((outer = path));
   }
-  const groups = chain.map((path) => ({ type: "module", key: `module ${path}`, path }));
+  const groups = chain.map((path) => ({
+    type: "module",
+    key: `module ${path}`,
+    path,
+    called: op.stack.includes(path),
+  }));
   return op.cause ? [...groups, { type: "part", key: `cause ${op.cause.name}`, cause: op.cause }] : groups;
 }
 
@@ -55,14 +61,15 @@ function group(type, children, more = {}) {
 }
 
 function arrangeChildren(item, signatureOf) {
-  const children = item.children.map((child) => simplify(child, signatureOf));
+  const children = item.children.flatMap((child) => simplify(child, signatureOf));
   return inParts(foldRepeats(children, signatureOf));
 }
 
-/** A group with one child is drawn as that child. */
+/** A group with one child is drawn as that child, and a short `ModuleList` as its members. */
 function simplify(item, signatureOf) {
   if (item.type === "op") return item;
   const children = arrangeChildren(item, signatureOf);
+  if (item.called === false && children.length <= MAX_UNFRAMED) return children;
   if (children.length > 1) return { ...item, ...group(item.type, children) };
   const [only] = children;
   if (only.path === undefined && item.path !== undefined) {
@@ -148,7 +155,7 @@ function label(item, parent, outer, graph) {
     item.detail = members[0].detail;
   } else if (item.path !== undefined) {
     item.title = relative(item.path, outer);
-    item.detail = graph.modules.get(item.path)?.class ?? "";
+    item.detail = op && graph.backward ? op.name : (graph.modules.get(item.path)?.class ?? "");
   } else if (op) {
     item.title = op.name;
     item.detail = op.node.op === "placeholder" && !graph.backward ? "input" : "";

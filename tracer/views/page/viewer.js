@@ -13,7 +13,7 @@ import { buildScene } from "./scene.js";
 import { Sizes } from "./sizes.js";
 import { buildTree, canOpen, descendants, isOpen, openFirstView, uncover, visible } from "./tree.js";
 
-const FIRST_VIEW_BOXES = 22;
+const FIRST_VIEW_BOXES = 24;
 
 export class Viewer extends EventTarget {
   constructor(dump) {
@@ -102,6 +102,7 @@ export class Viewer extends EventTarget {
     markSelection(this.scene, box);
     byId("canvas").setAttribute("aria-activedescendant", box?.element.id ?? "");
     this.announce("selection");
+    this.camera.keepCentre();
   }
 
   /** Opens whatever hides an item, selects it and brings it to the middle. */

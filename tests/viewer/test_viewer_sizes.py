@@ -1,0 +1,161 @@
+"""The page's live figures against `Trace.at`, and its guards against the traced ones."""
+
+# ruff: noqa: RUF001  (the page's own dashes and multiplication signs)
+
+import pytest
+import torch
+from torch import nn
+
+from shapetrace import GuardError, load, spec, trace
+from support.small_models import backward_trace, forward_trace, pinned_trace, tower_trace
+
+MEASURES = ("params", "flops", "backward_flops", "saved_bytes", "peak_bytes")
+
+
+def upsampled(x):
+    small = nn.functional.max_pool2d(x, 16)
+    return torch.cat([x, nn.functional.interpolate(small, scale_factor=16)], 1)
+
+
+@pytest.mark.parametrize("batch", [7, 2**53 + 1])
+def test_a_field_updates_every_shape_and_figure(show, batch):
+    t = backward_trace()
+    reader = show(t)
+    assert "f32[batch, seq, 20]" in reader.shapes()
+    reader.set_size("batch", batch)
+    reader.set_size("seq", 33)
+    cost = t.at(batch=batch, seq=33).cost
+    assert f"f32[{batch}, 33, 20]" in reader.shapes()
+    assert not [shape for shape in reader.shapes() if "batch" in shape or "seq" in shape]
+    assert [reader.number(f"#totals [data-measure={name}]") for name in MEASURES] == [
+        getattr(cost, name) for name in MEASURES
+    ]
+    reader.click("layers.0–1")
+    for name in MEASURES[:-1]:
+        expected = sum(getattr(cost.by_module[f"layers.{i}"], name) for i in range(2))
+        assert reader.number(f"#inspector [data-measure={name}]") == expected
+    reader.press("Reset")
+    assert "f32[batch, seq, 20]" in reader.shapes()
+
+
+def test_a_slider_moves_the_field_and_the_figures_on_boxes(show):
+    reader = show(tower_trace())
+    assert reader.box("head").locator(".figure").text_content() == "3.20 kFLOP"
+    reader.page.get_by_role("slider", name="batch").press("ArrowRight")
+    assert reader.page.get_by_role("textbox", name="batch").input_value() == "3"
+    assert reader.box("head").locator(".figure").text_content() == "4.80 kFLOP"
+
+
+def test_a_field_refuses_what_is_no_whole_number(show):
+    reader = show(tower_trace())
+    reader.set_size("batch", 4)
+    reader.set_size("batch", "4.5")
+    assert reader.page.get_by_text("Type a whole number.").first.is_visible()
+    assert "i64[4, 5]" in reader.shapes()
+    reader.set_size("batch", 0)
+    assert "batch=0 breaks batch >= 1" in reader.text("#broken")
+
+
+def test_a_broken_guard_is_flagged_with_its_condition_and_line(show):
+    t = trace(upsampled, spec("batch=2 3 h=64 w=64"))
+    reader = show(t)
+    assert not reader.page.locator("#broken").is_visible()
+    assert reader.page.locator("#guards .holds code").all_text_contents() == list(map(str, t.guards))
+    reader.set_size("h", 100)
+    with pytest.raises(GuardError):
+        t.at(h=100)
+    guard = next(guard for guard in t.guards if guard == "h % 16 == 0")
+    assert "h=100 breaks h % 16 == 0" in reader.text("#broken")
+    assert f"{guard.source}: return torch.cat(" in reader.text("#broken")
+    assert reader.page.locator("#broken button").all_text_contents() == ["h=96", "h=112"]
+    reader.page.locator("#guards .broken button").click()
+    assert reader.titles(".selected") == ["cat"]
+    reader.press("h=112")
+    assert not reader.page.locator("#broken").is_visible()
+    assert "f32[2, 6, 112, 64]" in reader.shapes()
+
+
+@pytest.mark.parametrize("size", [(1280, 860), (800, 500), (420, 680)])
+def test_guards_and_invented_data_stay_in_view(show, size):
+    reader = show(forward_trace())
+    usual = reader.page.viewport_size
+    reader.page.set_viewport_size({"width": size[0], "height": size[1]})
+    reader.find("max")
+    assert "from invented data" in reader.text("#assumptions")
+    for selector in ("#guards code", "#assumptions code"):
+        place = reader.page.locator(selector).first.bounding_box()
+        on_top = "([x, y]) => document.elementFromPoint(x + 2, y + 5)?.tagName"
+        assert reader.page.evaluate(on_top, [place["x"], place["y"]]) == "CODE"
+    reader.page.set_viewport_size(usual)
+
+
+def test_a_size_that_data_decides_follows_its_bound_until_it_is_set(show):
+    t = trace(lambda x: x[x > 0].exp(), spec("n=6"))
+    [chosen] = set(t.symbols) - {"n"}
+    reader = show(t)
+    reader.set_size("n", 4)
+    assert reader.shapes()[-1] == "f32[4]" and not reader.page.locator("#broken").is_visible()
+    reader.set_size(chosen, 5)
+    assert reader.shapes()[-1] == "f32[5]" and f"breaks {chosen} <= n" in reader.text("#broken")
+
+
+def test_a_pinned_symbol_says_so(show):
+    t = pinned_trace()
+    assert f"Pinned to one value at {t.guards[0].source}" in show(t).text("#symbols")
+
+
+def test_a_loaded_trace_and_one_with_sizes_put_in(show, tmp_path):
+    tower_trace().at(batch=9).to_json(tmp_path / "t.json")
+    reader = show(load(tmp_path / "t.json"))
+    assert "batch=9" in reader.text("#facts") and "i64[9, seq]" in reader.shapes()
+    assert reader.page.locator(".symbol var").all_text_contents() == ["seq"]
+
+
+@pytest.mark.parametrize(
+    ("measure", "label"), [("flops", "FLOPs"), ("params", "Parameters"), ("saved_bytes", "Saved memory")]
+)
+def test_colour_follows_the_measure(show, measure, label):
+    model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 16), nn.Flatten())
+    t = trace(model, spec("batch=2 4"), backward=True)
+    reader = show(t)
+    reader.page.get_by_label("Colour by").select_option(measure)
+    assert reader.page.locator("#legend .heading").text_content() == label
+    costs = [getattr(t.at(batch=2).cost.by_module[path], measure) for path in "012"]
+    shades = [float(reader.box(path).locator(".heat").get_attribute("fill-opacity")) for path in "012"]
+    most = max(costs)
+    assert shades == pytest.approx([(cost / most) ** 0.5 for cost in costs], abs=0.001)
+
+
+def test_the_backward_graph_leads_back_to_its_forward_op(show):
+    reader = show(backward_trace())
+    reader.press("Backward")
+    reader.find("native_layer_norm_backward")
+    notes = reader.page.locator(".selected .note").all_text_contents()
+    assert notes[0].startswith("saved: ") and notes[1] == "gradient of weight, bias"
+    assert "layers.1.norm.weight" in reader.text("#inspector")
+    reader.page.get_by_label("Forward op").get_by_role("button").click()
+    assert reader.titles(".selected") == ["norm"] and reader.titles(".open") == ["layers.1"]
+
+
+def test_saved_tensors_are_listed_and_marked(show):
+    t = backward_trace()
+    reader = show(t)
+    assert reader.box("relu").locator(".kept").count() == 1
+    reader.press("Saved tensors")
+    rows = reader.page.locator("#inspector .row")
+    assert rows.count() == sum(saved.kind not in ("parameter", "buffer") for saved in t.saved)
+    rows.filter(has_text="relu_1").first.click()
+    assert reader.titles(".selected") == ["relu"]
+
+
+def test_the_plot_marks_the_peak_at_any_size(show):
+    reader = show(backward_trace())
+    places = set()
+    for batch in (1, 4000):
+        reader.set_size("batch", batch)
+        peak = reader.text("#totals [data-measure=peak_bytes]")
+        assert reader.page.locator(".peak text").text_content().startswith(f"peak {peak} at ")
+        places.add(reader.page.locator(".peak circle").get_attribute("cx"))
+        reader.page.locator("#plot").press("Enter")
+        assert reader.text("#inspector header p").startswith(f"{peak} in ")
+    assert len(places) == 2
