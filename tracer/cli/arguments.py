@@ -6,9 +6,9 @@ import argparse
 import ast
 import re
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any, NamedTuple, NoReturn
 
+from shapetrace import __version__
 from shapetrace.cli.errors import UsageError
 
 _ABOUT = """\
@@ -113,13 +113,6 @@ def _depth(text: str) -> int:
     return int(text)
 
 
-def _version() -> str:
-    try:
-        return f"shapetrace {metadata.version('shapetrace')}"
-    except metadata.PackageNotFoundError:
-        return "shapetrace (not installed)"
-
-
 def _parser(prog: str, usage: str, about: str, examples: str) -> _Parser:
     return _Parser(
         prog, usage, about, examples, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
@@ -138,7 +131,7 @@ def _trace_parser() -> _Parser:
     usage = "%(prog)s MODEL [options]\n       %(prog)s diff OLD.json NEW.json"
     parser = _parser("shapetrace", usage, _ABOUT, _EXAMPLES)
     parser.add_argument("model", metavar="MODEL", help="what to trace")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"shapetrace {__version__}")
 
     add = parser.add_argument_group("what to trace").add_argument
     add(
@@ -161,6 +154,7 @@ def _trace_parser() -> _Parser:
     add("--meta", action="store_true", help="call the factory on the meta device, so that weights take no memory")
     add("--leaf", action="append", metavar="PATH", help="a module that stays a single node")
     add("--assume", action="append", type=_setting, metavar="KEY=VALUE", help="answer for a value that data decides")
+    add("--max-nodes", type=int, metavar="N", help="raise the size of graph at which a runaway loop is stopped")
 
     add = parser.add_argument_group("what to report").add_argument
     add("--at", action="extend", type=_sizes, default=[], metavar="NAME=SIZE", help="put sizes in: batch=8,seq=512")

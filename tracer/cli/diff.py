@@ -7,19 +7,15 @@ import argparse
 from rich.console import Console
 from rich.text import Text
 
-from shapetrace.cli.errors import UsageError
 from shapetrace.views.changes import Change, compare
-from shapetrace.views.load import LoadError, read
+from shapetrace.views.load import read
 from shapetrace.views.terminal import plain
 
 _MOST_LISTED = 10
 
 
 def run(options: argparse.Namespace, out: Console, err: Console) -> int:
-    try:
-        changes = compare(read(options.old), read(options.new))
-    except LoadError as error:
-        raise UsageError(str(error)) from error
+    changes = compare(read(options.old), read(options.new))
     for title, found in changes.items():
         out.print(Text(title, "bold"))
         listed = found if options.all else found[:_MOST_LISTED]

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shapetrace.cli.arguments import parse
-from shapetrace.cli.errors import UsageError, explain
+from shapetrace.cli.errors import explain, mistake
 from shapetrace.views.terminal import paragraph
 
 _PIPE_WIDTH = 120
@@ -61,15 +61,10 @@ def _run(argv: list[str]) -> int:
     except Exception as error:
         if options is not None and options.traceback:
             err.print(paragraph(traceback.format_exc()), soft_wrap=True)
-        if isinstance(error, (UsageError, OSError)):
-            _complain(err, _file_problem(error) if isinstance(error, OSError) else str(error))
-            return 2
-        _complain(err, explain(error))
-        return 1
-
-
-def _file_problem(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+        message = mistake(error)
+        _complain(err, explain(error) if message is None else message)
+        # For diff, 1 would say that something changed.
+        return 1 if message is None and not (options and options.is_diff) else 2
 
 
 def _console(file: TextIO) -> Console:

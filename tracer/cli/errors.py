@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import re
+import shlex
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,12 +14,27 @@ class UsageError(Exception):
     """The user asked for something that cannot be done. Its message is all that they need."""
 
 
+def mistake(error: Exception) -> str | None:
+    """The message for a fault in the arguments or a file. None for a failure of the model."""
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    from shapetrace.capture.specs import SpecError
+    from shapetrace.views.load import LoadError
+
+    return str(error) if isinstance(error, (SpecError, LoadError)) else None
+
+
 def explain(error: BaseException) -> str:
     """The error and, unless it is one of ours, the line outside torch that raised it."""
     from shapetrace.meta import TraceError
 
     lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
-    if not isinstance(error, TraceError):
+    if isinstance(error, TraceError):
+        if answer := re.search(r'assume=\{"([^"]+)": ([^}]+)\}', lines[0]):
+            lines.append(f"  which here is --assume {shlex.quote(f'{answer[1]}={answer[2]}')}")
+    else:
         inside = ("shapetrace", "torch", "importlib", "runpy")
         frames = [
             (frame, line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from shapetrace.cli.errors import UsageError, suggestion
 
 Built = tuple[nn.Module, list[Input], dict[str, Any]]  # the model, its tensor inputs and its other arguments
 
-_EXAMPLE_TOKENS = 128
+_EXAMPLE_TOKENS = {"seq": 128, "target": 32}
 # Tried in order for a config that names no architecture.
 _HEADS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
 
@@ -35,6 +36,8 @@ def from_timm(name: str, dtype: torch.dtype | None, backward: bool) -> Built:
 
 def from_transformers(name: str, dtype: torch.dtype | None, backward: bool) -> Built:
     transformers = _library("transformers", "hf")
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers.logging.set_verbosity_error()  # its advice is about generating and training, not shapes
     config = _config(transformers, name)
     kind = _architecture(transformers, config)
     # A config can name a kernel on the hub as its attention or its experts, and that is remote code too.
@@ -61,7 +64,7 @@ def _library(name: str, extra: str) -> Any:
 def _weightless(make: Callable[[], nn.Module]) -> Any:
     try:
         with torch.device("meta"):
-            return make()
+            return make().to("meta")  # torch.Tensor(n) ignores the default device
     except (NotImplementedError, RuntimeError):
         # The constructor reads a tensor that it made. Let it, and move each parameter as it is registered.
         def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
@@ -116,7 +119,8 @@ def _inputs(model: Any, accepted: Any) -> list[Input]:
         inputs.append(Input("pixel_values", _image(getattr(config, "vision_config", None) or encoder)))
     if main in ("input_features", "input_values"):
         inputs.append(Input(main, _audio(encoder, main)))
-    if config.is_encoder_decoder:
+    # A head that labels the input makes the decoder's ids from it.
+    if config.is_encoder_decoder and not type(model).__name__.endswith(("Classification", "QuestionAnswering")):
         inputs.append(
             Input("decoder_input_ids", _tokens("target", getattr(config, "decoder", None) or config), "int64")
         )
@@ -126,7 +130,7 @@ def _inputs(model: Any, accepted: Any) -> list[Input]:
 def _tokens(name: str, config: Any) -> str:
     limits = [getattr(config, key, None) for key in ("max_position_embeddings", "max_target_positions")]
     # Half of the limit, since some models keep positions for padding and some branch at the limit itself.
-    example = min([_EXAMPLE_TOKENS, *(limit // 2 for limit in limits if isinstance(limit, int) and limit > 3)])
+    example = min([_EXAMPLE_TOKENS[name], *(limit // 2 for limit in limits if isinstance(limit, int) and limit > 3)])
     return f"batch=2 {name}={example}"
 
 

@@ -25,6 +25,7 @@ from shapetrace.cli.arguments import Input
 from shapetrace.cli.errors import UsageError, explain, suggestion
 from shapetrace.views.names import portable_file
 
+LIBRARIES = ("timm:", "hf:")
 _FORMS = "package.module:factory, file.py:factory, timm:NAME, hf:NAME_OR_FOLDER or a saved .json"
 _FACTORY = re.compile(r"(?P<place>.+?):(?P<name>\w+(?:\.\w+)*)(?P<call>\(.*\))?", re.DOTALL)
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -40,8 +41,8 @@ def dtype_named(name: str | None) -> torch.dtype | None:
     return dtypes[name]
 
 
-def build(options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
-    """The model, and the ``inputs`` and ``kwargs`` to trace it with."""
+def build(options: argparse.Namespace, examples: dict[str, int]) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, and the ``inputs`` and ``kwargs`` to trace it with. ``examples`` are for chosen inputs."""
     dtype = dtype_named(options.dtype)
     if dtype is not None and not dtype.is_floating_point:
         raise UsageError(f"--dtype takes a floating-point dtype, got {options.dtype}")
@@ -51,10 +52,10 @@ def build(options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     inputs: Any = ()
     kwargs: dict[str, Any] = {}
     try:
-        if library in ("timm", "hf"):
+        if options.model.startswith(LIBRARIES):
             builder = libraries.from_timm if library == "timm" else libraries.from_transformers
             model, chosen, kwargs = builder(name, dtype, options.backward)
-            given = _completed(given, chosen) or chosen
+            given = _completed(given, chosen) or [_with_examples(item, examples) for item in chosen]
         else:
             model, inputs = _from_factory(options.model, options.meta, bool(given))
     except (UsageError, BrokenPipeError):
@@ -64,7 +65,7 @@ def build(options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
 
     if isinstance(model, torch.nn.Module):
         model.train(options.train or (options.backward and not options.eval))
-        if dtype is not None and library not in ("timm", "hf"):
+        if dtype is not None and not options.model.startswith(LIBRARIES):
             model.to(dtype)
         dtype = dtype or next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
     if given:
@@ -84,6 +85,13 @@ def _completed(given: list[Input], chosen: list[Input]) -> list[Input]:
     if chosen and sum(item.name is None for item in given) == 1:
         given = [item._replace(name=item.name or chosen[0].name) for item in given]
     return [item._replace(dtype=item.dtype or dtypes.get(item.name)) for item in given]
+
+
+def _with_examples(item: Input, examples: dict[str, int]) -> Input:
+    def example(axis: re.Match[str]) -> str:
+        return f"{axis[1]}={examples.get(axis[1], axis[2])}"
+
+    return item._replace(axes=re.sub(r"(\w+)=(\d+)", example, item.axes))
 
 
 def _specs(given: list[Input], dtype: torch.dtype | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -111,8 +119,11 @@ def _takes_nothing(function: Callable[..., Any]) -> bool:
 def _from_factory(text: str, meta: bool, has_inputs: bool) -> tuple[Any, Any]:
     match = _FACTORY.fullmatch(text)
     if not match:
-        hint = f"name what to build, as in {text}:Net" if text.endswith(".py") else f"MODEL is {_FORMS}"
-        raise UsageError(f"cannot read {text!r}: {hint}")
+        if text.endswith(".py"):
+            raise UsageError(f"name what to build, as in {text}:Net")
+        if Path(text, "config.json").is_file():
+            raise UsageError(f"write hf:{text} for a folder with a transformers config")
+        raise UsageError(f"cannot read {text!r}: MODEL is {_FORMS}")
     args, kwargs = _literals(match["call"] or "()")
     with torch.device("meta") if meta else contextlib.nullcontext():
         found = functools.reduce(_attribute, match["name"].split("."), _import(match["place"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,18 +14,21 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-from shapetrace import Trace, TraceError, load, trace, validate
+from shapetrace import GuardError, Trace, TraceError, load, trace, validate
+from shapetrace.analysis.fitting import bytes_in
+from shapetrace.capture.specs import SpecError
+from shapetrace.capture.tracer import MAX_NODES
 from shapetrace.cli.errors import UsageError, suggestion
-from shapetrace.cli.models import build, dtype_named
+from shapetrace.cli.models import LIBRARIES, build, dtype_named
+from shapetrace.dims import substitute
 from shapetrace.views.amounts import bytes_text, sizes_text, value_at
-from shapetrace.views.load import LoadError
 from shapetrace.views.summary import pinned_lines
 from shapetrace.views.table import render
 from shapetrace.views.terminal import plain
 
 _TRACING = (
     *("input", "arg", "backward", "optimizer", "train", "eval", "device", "autocast", "dtype", "meta", "leaf"),
-    *("assume", "validate", "report"),
+    *("assume", "max_nodes", "validate", "report"),
 )
 
 
@@ -33,9 +37,9 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     # With a dump on standard output, all else goes to standard error.
     report = err if "-" in (options.json, options.html) else out
     try:
-        whole = _load(options) if _is_saved(options.model) else _trace(options)
+        whole = _load(options) if _is_saved(options.model) else _trace(options, {})
     except TraceError as error:
-        if error.partial is not None:
+        if error.partial is not None and not isinstance(error, SpecError):
             _show_partial(error.partial, options, out, err)
         raise
 
@@ -43,7 +47,7 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     for name in sizes:
         if name not in whole._recording.symbols:
             raise UsageError(f"--at: the trace has no size {name!r}; it has {', '.join(inputs) or 'none'}")
-    result = whole.at(sizes) if sizes else whole
+    whole, result = _at(whole, sizes, options)
     fit = _fit(whole, inputs, sizes, options.fit) if options.fit else None
 
     # Files first: a reader that closes the pipe early must not cost the user them.
@@ -66,15 +70,8 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     return 0 if ok else 1
 
 
-def open_saved(path: str) -> Trace:
-    try:
-        return load(path)
-    except LoadError as error:
-        raise UsageError(str(error)) from error
-
-
 def _is_saved(model: str) -> bool:
-    if model.startswith(("hf:", "timm:")):
+    if model.startswith(LIBRARIES):
         return False
     return model.lower().endswith(".json") or (
         os.path.exists(model) and not model.endswith(".py") and not os.path.isdir(model)
@@ -87,6 +84,11 @@ def _check(options: argparse.Namespace) -> dict[str, int]:
         raise UsageError("--train and --eval exclude each other")
     if options.report == "-":
         raise UsageError("--report takes a file")
+    if options.fit is not None:
+        try:
+            bytes_in(options.fit.rpartition("=")[2].strip())
+        except ValueError as error:
+            raise UsageError(f"--fit: {error}") from error
     taken = {os.path.realpath(options.model.rpartition(":")[0] or options.model): "MODEL"}
     for option in ("json", "html", "report"):
         path = getattr(options, option)
@@ -110,15 +112,16 @@ def _check(options: argparse.Namespace) -> dict[str, int]:
 def _load(options: argparse.Namespace) -> Trace:
     for option in _TRACING:
         if getattr(options, option):
-            raise UsageError(f"--{option} needs the model itself, and {options.model} is a saved trace")
-    return open_saved(options.model)
+            raise UsageError(
+                f"--{option.replace('_', '-')} needs the model itself, and {options.model} is a saved trace"
+            )
+    return load(options.model)
 
 
-def _trace(options: argparse.Namespace) -> Trace:
+def _trace(options: argparse.Namespace, examples: dict[str, int]) -> Trace:
     optimizer, autocast = _optimizer(options.optimizer), dtype_named(options.autocast)
     options.backward = options.backward or optimizer is not None
-    model, inputs, kwargs = build(options)
-    asked = {"leaves": options.leaf, "assume": dict(options.assume or ())}
+    model, inputs, kwargs = build(options, examples)
     return trace(
         model,
         inputs,
@@ -127,8 +130,23 @@ def _trace(options: argparse.Namespace) -> Trace:
         optimizer=optimizer,
         device=options.device,
         autocast=autocast,
-        **{key: value for key, value in asked.items() if value},
+        leaves=options.leaf,
+        assume=dict(options.assume or ()),
+        max_nodes=options.max_nodes or MAX_NODES,
     )
+
+
+def _at(whole: Trace, sizes: dict[str, int], options: argparse.Namespace) -> tuple[Trace, Trace]:
+    """A trace that holds at these sizes, without them and with them."""
+    try:
+        return whole, whole.at(sizes) if sizes else whole
+    except GuardError:
+        if options.model.startswith(LIBRARIES) and not options.input:
+            # The examples were this command's choice, and so were the branches that they took.
+            with contextlib.suppress(TraceError, UsageError):
+                again = _trace(options, sizes)
+                return again, again.at(sizes)
+        raise
 
 
 def _optimizer(name: str | None) -> type[torch.optim.Optimizer] | None:
@@ -175,14 +193,19 @@ def _fit(whole: Trace, inputs: list[str], sizes: dict[str, int], request: str) -
     others = sizes | examples
     try:
         largest = whole.largest(name, others, memory=memory)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"--fit: {error}") from error
-    peak = value_at(whole.cost.peak_bytes, {**whole.cost.example, **others, name: largest})
+    except ValueError as error:
+        return False, plain(str(error)[:1].upper() + str(error)[1:], "bold red")
+    at, beyond = ({**whole.cost.example, **others, name: size} for size in (largest, largest + 1))
+    peak, next_peak = (value_at(whole.cost.peak_bytes, point) for point in (at, beyond))
     line = Text.assemble(
         plain(f"Largest {name} that fits in {memory}{f' at {sizes_text(others)}' if others else ''}: "),
         (str(largest), "bold green"),
         "" if peak is None else f", with a peak of {bytes_text(peak)}",
     )
+    if next_peak is not None and next_peak <= bytes_in(memory):
+        for guard in whole.guards:
+            if substitute(guard.condition, beyond) is False:
+                line.append_text(Text("\n") + plain(f"{name}={largest + 1} would fit, but breaks {guard}."))
     if examples:
         line.append(f"\nThat takes the example for {' and '.join(examples)}; give your own with --at.", "dim")
     return True, line

@@ -15,8 +15,8 @@ from shapetrace.capture.recording import Recording
 from shapetrace.dims import Dim, free_symbols
 from shapetrace.meta import TensorMeta, metas_in
 from shapetrace.views.amounts import MEASURES, Measure, example_sizes, sizes_text, value_at
-from shapetrace.views.names import dtype_name, op_name
-from shapetrace.views.outline import is_op
+from shapetrace.views.names import dtype_name
+from shapetrace.views.outline import is_op, op_label
 
 _MOST_PAIRS = 10**6  # of ops to align in one module; past that difflib takes its quicker, coarser way
 
@@ -85,7 +85,7 @@ def _ops(graph: fx.Graph) -> dict[str, list[_Op]]:
     for node in filter(is_op, graph.nodes):
         module = next(reversed(node.meta.get("nn_module_stack") or [""]))
         outputs = ", ".join(map(repr, metas_in(node.meta.get("tensor_meta")))) or "no tensor"
-        ops[module].append(_Op(op_name(node.target), outputs, str(node.meta.get("source") or "")))
+        ops[module].append(_Op(op_label(node), outputs, str(node.meta.get("source") or "")))
     return ops
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from torch import fx
 
@@ -63,6 +64,11 @@ def is_op(node: fx.Node) -> bool:
     return not (isinstance(source, fx.Node) and _yields_several(source) and op_name(node.target) == "getitem")
 
 
+def op_label(node: fx.Node) -> str:
+    name = op_name(node.target)
+    return str(node.args[1]) if name == "getattr" and len(node.args) == 2 else name
+
+
 def _yields_several(node: fx.Node) -> bool:
     return not isinstance(node.meta.get("tensor_meta"), (TensorMeta, type(None)))
 
@@ -109,26 +115,31 @@ class Outline:
         return running[0]
 
     def _children(self, call: _Call, depth: int, every_op: bool) -> list[Row]:
-        modules = sum(isinstance(part, _Call) for part in call.parts)
-        # A few ops between modules, such as a residual add, explain the shapes. Dozens would hide the modules.
-        glue = every_op or len(call.parts) <= 2 * modules
+        modules = {
+            index: self._module_row(part, call.path, depth - 1, every_op)
+            for index, part in enumerate(call.parts)
+            if isinstance(part, _Call) and (depth > 0 or part.start <= self.failing < part.stop)
+        }
+        # A few ops between modules, such as a residual add, explain the shapes. More would hide the modules.
+        distinct = 1 + sum(not _alike(row, following) for row, following in pairwise(modules.values()))
+        few = every_op or (bool(modules) and len(call.parts) - len(modules) <= distinct)
         rows: list[Row] = []
-        for part in call.parts:
+        for index, part in enumerate(call.parts):
             if isinstance(part, _Call):
-                if depth > 0 or part.start <= self.failing < part.stop:
-                    _append(rows, self._module_row(part, call.path, depth - 1, every_op))
-            elif part == self.failing or (depth > 0 and (glue or (modules and self._share(part).flops != 0))):
-                _append(rows, self._op_row(part))
+                if index in modules:
+                    _append(rows, modules[index])
+            elif part == self.failing or (depth > 0 and (few or (modules and self._share(part).flops != 0))):
+                _append(rows, self._op_row(part, every_op))
         return rows
 
     def _share(self, index: int) -> Share:
         return self.by_node.get(self.ops[index].name) or Share()
 
-    def _op_row(self, index: int) -> Row:
+    def _op_row(self, index: int, with_line: bool) -> Row:
         node = self.ops[index]
         outputs = list(metas_in(node.meta.get("tensor_meta")))
-        where = str(node.meta.get("source") or "")
-        return Row(op_name(node.target), where, outputs, [self._share(index)], [], True, index == self.failing)
+        where = str(node.meta.get("source") or "") if with_line or index == self.failing else ""
+        return Row(op_label(node), where, outputs, [self._share(index)], [], True, index == self.failing)
 
     def _module_row(self, call: _Call, caller: str, depth: int, every_op: bool) -> Row:
         shares = [self.by_module.get(call.path) or Share()]

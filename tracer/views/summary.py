@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
 from shapetrace.analysis.cost import Cost
@@ -19,6 +19,7 @@ from shapetrace.views.amounts import MEASURES, bytes_text, example_sizes, short_
 from shapetrace.views.names import dtype_name
 from shapetrace.views.terminal import TIMES, paragraph, plain
 
+_GAP = "  "
 _MOST_TENSORS = 4
 _MOST_LISTED = 24
 _BASES = {
@@ -48,7 +49,7 @@ def heading(recording: Recording, ops: int) -> RenderableType:
         for label, texts in (("in", inputs), ("out", outputs))
         for index, text in enumerate(_cut(texts, _MOST_TENSORS))
     ]
-    return Group(title, Padding(_grid(rows), (0, 0, 0, 2), expand=False)) if rows else title
+    return Group(title, _Grid(rows))
 
 
 def sections(recording: Recording, cost: Cost | None) -> Iterator[RenderableType]:
@@ -62,7 +63,8 @@ def sections(recording: Recording, cost: Cost | None) -> Iterator[RenderableType
     if recording.guards:
         yield _section("Guards", map(_guard, recording.guards))
     if recording.assumptions:
-        yield _section("Assumptions", map(_assumption, recording.assumptions))
+        distinct = {(item.text, item.basis, item.source): item for item in recording.assumptions}
+        yield _section("Assumptions", map(_assumption, distinct.values()))
     invented = [item for item in recording.assumptions if item.basis == "invented"]
     if invented:
         places = ", ".join(dict.fromkeys(str(item.source) for item in invented if item.source))
@@ -101,23 +103,39 @@ def _cut(texts: list[Text], most: int) -> list[Text]:
     return texts if len(texts) <= most + 1 else [*texts[:most], Text(f"and {len(texts) - most:,} more", "dim")]
 
 
-def _grid(rows: Sequence[Sequence[Text]], right: int | None = None) -> Table:
-    grid = Table.grid(padding=(0, 2, 0, 0))
-    used = [index for index in range(len(rows[0])) if any(row[index].plain for row in rows)]
-    for index in used:
-        grid.add_column(overflow="fold", justify="right" if index == right else "left")
-    for row in rows:
-        grid.add_row(*(row[index] for index in used))
-    return grid
+@dataclass
+class _Grid:
+    """Indented columns. Where they do not fit, each row runs on as a paragraph, which keeps a formula in one piece."""
+
+    rows: Sequence[Sequence[Text]]
+    right: int | None = None  # the column of numbers
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        widths = [max(cell.cell_len for cell in column) for column in zip(*self.rows)]
+        aligned = sum(width + len(_GAP) for width in widths if width) <= options.max_width
+        for row in self.rows:
+            line, indent = Text(), len(_GAP)
+            for index, cell in enumerate(row):
+                padding = " " * (widths[index] - cell.cell_len) * aligned
+                cell = Text.assemble(padding, cell) if index == self.right else Text.assemble(cell, padding)
+                if line and cell and indent + line.cell_len + len(_GAP) + cell.cell_len > options.max_width:
+                    yield _indented(line, indent)
+                    line, indent = Text(), 2 * len(_GAP)
+                line = Text(_GAP).join(part for part in (line, cell) if part)
+            yield _indented(line, indent)
+
+
+def _indented(text: Text, indent: int = len(_GAP)) -> Padding:
+    return Padding(text, (0, 0, 0, indent), expand=False)
 
 
 def _section(title: str, rows: Iterable[Sequence[Text]], right: int | None = None, note: str = "") -> Group:
     rows = list(rows)
-    body: list[RenderableType] = [_grid(rows[:_MOST_LISTED], right)]
+    body: list[RenderableType] = [_Grid(rows[:_MOST_LISTED], right)]
     if len(rows) > _MOST_LISTED:
-        body.append(Text(f"and {len(rows) - _MOST_LISTED:,} more", "dim"))
+        body.append(_indented(Text(f"and {len(rows) - _MOST_LISTED:,} more", "dim")))
     heading = Text.assemble((title, "bold"), plain(note, "dim"))
-    return Group(heading, *(Padding(part, (0, 0, 0, 2), expand=False) for part in body))
+    return Group(heading, *body)
 
 
 def _panel(title: str, content: RenderableType, colour: str) -> Panel:
@@ -139,7 +157,7 @@ def _totals(recording: Recording, cost: Cost, example: dict[str, int]) -> Render
             formula = short_formula(dim, measure.unit, example) if free_symbols(dim) else None
             rows.append((Text(measure.name), Text("?" if value is None else measure.unit(value)), Text(formula or "")))
     at = _at((free_symbols(getattr(cost, measure.field)) for measure in MEASURES), example)
-    notes = (Padding(plain(note, "dim"), (0, 0, 0, 2), expand=False) for note in cost.notes)
+    notes = (_indented(plain(note, "dim")) for note in cost.notes)
     return Group(_section("Total", rows, right=1, note=at), *notes)
 
 

@@ -26,6 +26,8 @@ from shapetrace.views.terminal import TIMES, Tidy, plain
 
 _GAP = 2
 _MOST_OUTPUTS = 3
+_LONG_NAME = 28  # cells; a longer name is cut before a column of costs is given up
+_LEAST_DETAIL = 8  # cells; a class name that is cut shorter says nothing
 
 
 def render(recording: Recording, cost: Cost | None, *, depth: int | None = None) -> RenderableType:
@@ -36,7 +38,7 @@ def render(recording: Recording, cost: Cost | None, *, depth: int | None = None)
     lines = list(_lines(outline.rows(outline.default_depth() if depth is None else depth), None))
     hidden = max(len(lines) - 2 * SCREEN, 0) if depth is None else 0
     if hidden > 1:
-        gap = Row(f"… {hidden:,} more rows; give a depth to see them", "", [], [], [], is_op=True)
+        gap = Row(f"… {hidden:,} more rows", "", [], [], [], is_op=True)
         lines[SCREEN:-SCREEN] = [("", gap)]
     parts = [
         summary.heading(recording, len(outline.ops)),
@@ -76,13 +78,11 @@ class _Tree:
         usual = dtypes.most_common(1)[0][0] if dtypes else None
         title = "Output" if usual is None else f"Output ({dtype_name(usual)})"
         names = [_name(branches, row) for branches, row in self.lines]
+        bare_names = [_name(branches, row, detail=False) for branches, row in self.lines]
         outputs = [_outputs(row, usual) for row in rows]
 
-        named = [name for name, row in zip(names, rows) if row.shares] or names
-        name_width = max(6, *(name.cell_len for name in named))
-        bare_width = max(
-            6, *(_name(branches, row, detail=False).cell_len for branches, row in self.lines if row.shares)
-        )
+        name_width = max(len("Module"), *(name.cell_len for name in names))
+        bare_width = min(max(len("Module"), *(name.cell_len for name in bare_names)), _LONG_NAME)
         output_width = max(cell_len(line) for text in (title, *outputs) for line in text.split("\n"))
         room = options.max_width - _GAP
         columns = self._choose(rows, room, name_width, bare_width, output_width)
@@ -92,20 +92,26 @@ class _Tree:
         output_width = max(min(output_width, room - name_width), 1)
 
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), border_style="dim")
-        table.add_column("Module", width=name_width, no_wrap=True, overflow="ellipsis")
+        table.add_column(
+            "Op" if all(row.is_op for row in rows) else "Module", width=name_width, no_wrap=True, overflow="ellipsis"
+        )
         table.add_column(Text(title), width=output_width, overflow="fold", style="cyan")
         for column in columns:
             table.add_column(column.title, justify="right", no_wrap=True)
-        for index, (name, output) in enumerate(zip(names, outputs)):
-            table.add_row(name, Text(output), *(Text(column.cells[index]) for column in columns))
+        for index, (name, bare, output) in enumerate(zip(names, bare_names, outputs)):
+            label = bare if name.cell_len > name_width < bare.cell_len + _LEAST_DETAIL else name
+            costs = (Text(column.cells[index]) for column in columns)
+            table.add_row(label, Text(_wrapped(output, output_width)), *costs)
         yield table
 
         sampled = {name: size for name, size in self.example.items() if any(name in c.sampled for c in columns)}
-        notes = [f"Costs are at {sizes_text(sampled)}."] if sampled else []
+        subject = "Peak is" if [column.title for column in columns if column.sampled] == ["Peak"] else "Costs are"
+        notes = [f"{subject} at {sizes_text(sampled)}."] if sampled else []
         if columns and any(row.repeats > 1 for row in rows):
-            notes.append(f"Costs in and under a {TIMES} row count every repeat.")
+            notes.append(f"A {TIMES} row counts every repeat.")
+        joiner = " " if sum(map(len, notes)) < options.max_width else "\n"
         if notes:
-            yield plain(" ".join(notes), "dim")
+            yield Text(joiner.join(notes), "dim")
 
     def _choose(self, rows: list[Row], room: int, name_width: int, bare_width: int, output_width: int) -> list[_Column]:
         """Formulas where there is room for them, else numbers, and fewer of those as the terminal narrows."""
@@ -114,14 +120,19 @@ class _Tree:
         sums = [measure for measure in measures if measure.field != "peak_bytes"]
         if any(numbers[measure.field].sampled for measure in sums):
             formulas = [column for measure in sums if (column := self._formulas(measure, rows))]
-            if len(formulas) == len(sums) and sum(c.width for c in formulas) + name_width + output_width <= room:
-                return formulas
+            spare = room - name_width - output_width - sum(column.width for column in formulas)
+            if len(formulas) == len(sums) and spare >= 0:
+                peak = numbers.get("peak_bytes")  # a max of many terms has no short form
+                return [*formulas, peak] if peak and peak.width <= spare else formulas
         needs = {
             "peak_bytes": name_width + output_width,
             "backward_flops": (name_width + bare_width) // 2 + output_width,
         }
-        for field in ("peak_bytes", "backward_flops", "saved_bytes", "flops", "params"):
-            if sum(c.width for c in numbers.values()) + needs.get(field, bare_width + min(output_width, 20)) > room:
+        for field in ("peak_bytes", "backward_flops", "flops", "saved_bytes", "params"):
+            if (
+                sum(c.width for c in numbers.values()) + needs.get(field, bare_width + min(output_width, _LONG_NAME))
+                > room
+            ):
                 numbers.pop(field, None)
         return list(numbers.values())
 
@@ -160,6 +171,20 @@ def _outputs(row: Row, usual: torch.dtype | None) -> str:
         return f"{lines[0]} {TIMES}{len(lines)}"
     if len(lines) > _MOST_OUTPUTS + 1:
         lines[_MOST_OUTPUTS:] = [f"and {len(lines) - _MOST_OUTPUTS} more"]
+    return "\n".join(lines)
+
+
+def _wrapped(shapes: str, width: int) -> str:
+    """Long shapes break between their axes."""
+    lines: list[str] = []
+    for shape in shapes.split("\n"):
+        first, *axes = shape.replace(", ", ",\n").split("\n")
+        lines.append(first)
+        for axis in axes:
+            if cell_len(f"{lines[-1]} {axis}") <= width:
+                lines[-1] += f" {axis}"
+            else:
+                lines.append(f" {axis}")
     return "\n".join(lines)
 
 

@@ -1,0 +1,195 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+import jsonschema
+import networkx as nx
+import pytest
+import torch
+from torch import nn
+
+from shapetrace import TraceError, load, spec, trace
+from shapetrace.views.files import write_atomic
+from shapetrace.views.names import op_name, portable, target_text
+from support.small_models import TRACES, backward_trace, forward_trace, shown, tower_trace
+
+SCHEMA = json.loads((resources.files("shapetrace.views") / "schema.json").read_text())
+
+
+def closed(schema):
+    """The schema with no key allowed but those that it documents."""
+    if isinstance(schema, list):
+        return list(map(closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: closed(value) for key, value in schema.items()}
+    return {"additionalProperties": False, **schema} if "properties" in schema else schema
+
+
+def reloaded(t, tmp_path):
+    t.to_json(tmp_path / "t.json")
+    return load(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize("kind", TRACES)
+def test_a_dump_follows_the_schema_and_survives_loading(kind, tmp_path):
+    t = TRACES[kind]()
+    jsonschema.validate(json.loads(t.to_json()), closed(SCHEMA))
+    loaded = reloaded(t, tmp_path)
+    assert loaded.to_json() == t.to_json() == (tmp_path / "t.json").read_text()
+    assert loaded.outputs == t.outputs
+    assert loaded.guards == [str(guard) for guard in t.guards]
+    assert shown(loaded.table(depth=9)) == shown(t.table(depth=9))
+    assert loaded.to_html() == t.to_html()
+    for old, new in zip(t.graph.nodes, loaded.graph.nodes, strict=True):
+        assert (old.name, old.op, list(old.meta.get("nn_module_stack", {}))) == (
+            new.name,
+            new.op,
+            list(new.meta["nn_module_stack"]),
+        )
+        assert old.meta.get("tensor_meta") == new.meta.get("tensor_meta")
+    loaded.graph.lint()
+
+
+def test_a_loaded_trace_answers_questions_of_size_and_cost(tmp_path):
+    t = backward_trace()
+    loaded = reloaded(t, tmp_path)
+    assert loaded.at(batch=7, seq=9).outputs[0].shape == (7, 9, 20)
+    assert loaded.at(batch=7).to_json() == t.at(batch=7).to_json()
+    assert loaded.cost == t.cost
+    assert loaded.grads == t.grads
+    assert loaded.largest("batch", memory="1MiB", seq=16) == t.largest("batch", memory="1MiB", seq=16) > 1
+    with pytest.raises(TraceError, match="seq <= 64"):
+        loaded.at(seq=65)
+    with pytest.raises(TraceError, match="loaded"):
+        _ = loaded.module
+
+
+def test_a_trace_with_sizes_given_survives_loading(tmp_path):
+    t = backward_trace().at(batch=4)
+    assert json.loads(t.to_json())["sizes"] == {"batch": 4}
+    assert reloaded(t, tmp_path).to_json() == t.to_json()
+
+
+def test_integers_past_a_double_are_text(tmp_path):
+    t = trace(lambda x: x + (2**53 + 1), spec("n", torch.long)).at(n=2**55 + 1)
+
+    def exact(digits):
+        assert abs(int(digits)) < 2**53
+        return int(digits)
+
+    assert json.loads(t.to_json(), parse_int=exact)["outputs"][0]["shape"] == [str(2**55 + 1)]
+    loaded = reloaded(t, tmp_path)
+    assert loaded.outputs[0].shape == (2**55 + 1,)
+    assert [node.args[1] for node in loaded.graph.nodes if len(node.args) == 2] == [2**53 + 1]
+
+
+def test_each_node_has_a_line_of_its_own():
+    t = tower_trace()
+    lines = [json.loads(line.rstrip(",")) for line in t.to_json().splitlines() if '"target":' in line]
+    assert [line["name"] for line in lines] == [node.name for node in t.graph.nodes]
+
+
+def test_the_bytes_are_the_same_in_another_process_and_folder(tmp_path):
+    helper = Path(sys.modules[tower_trace.__module__].__file__)
+    (tmp_path / helper.name).write_text(helper.read_text())
+    script = "from small_models import TRACES\nfor make in TRACES.values(): print(make().to_json(), end='')"
+    environment = os.environ | {"PYTHONHASHSEED": "12345"}
+    there = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    here = "".join(make().to_json() for make in TRACES.values())
+    assert there.stdout == here, there.stderr
+    assert not re.search(r'"/|0x[0-9a-f]{6}', here)
+
+
+def test_an_error_loses_its_paths_and_addresses():
+    def fails(x):
+        raise TraceError(f"cannot read /home/someone/data/vocab.txt for {object()}")
+
+    with pytest.raises(TraceError) as caught:
+        trace(fails, spec("n"))
+    text = caught.value.partial.to_json()
+    assert "cannot read vocab.txt for <object object>" in text
+    assert "someone" not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('File "/usr/lib/net.py", line 3', 'File "net.py", line 3'),
+        (r"in C:\Users\me\net.py:3", "in net.py:3"),
+        ("x = (h // 2) / w/2 + a/b/c", "x = (h // 2) / w/2 + a/b/c"),
+        ("https://example.org/a/b", "https://example.org/a/b"),
+    ],
+)
+def test_only_absolute_paths_are_cut(text, expected):
+    assert portable(text) == portable(expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "short"),
+    [
+        (nn.functional.linear, "torch.nn.functional.linear", "linear"),
+        (torch.cat, "torch.cat", "cat"),
+        (torch.linalg.norm, "torch.linalg.norm", "norm"),
+        (torch.Tensor.__getitem__, "torch.Tensor.__getitem__", "getitem"),
+        (torch.Tensor.T.__get__, "torch.Tensor.T", "T"),
+        (torch.ops.aten.add.Tensor, "aten.add.Tensor", "aten.add.Tensor"),
+    ],
+)
+def test_targets_read_as_users_write_them(target, text, short):
+    assert (target_text(target), op_name(target)) == (text, short)
+
+
+def test_lines_of_two_files_with_one_name_stay_apart(tmp_path):
+    steps = []
+    for folder, op in (("a", "relu"), ("b", "tanh")):
+        (tmp_path / folder).mkdir()
+        file, scope = tmp_path / folder / "net.py", {}
+        file.write_text(f"def step(x): return x.{op}()\n")
+        exec(compile(file.read_text(), str(file), "exec"), scope)
+        steps.append(scope["step"])
+    loaded = reloaded(trace(lambda x: steps[1](steps[0](x)), spec("n")), tmp_path)
+    texts = [node.meta["source"].text for node in loaded.graph.nodes if node.op.startswith("call")]
+    assert texts == ["def step(x): return x.relu()", "def step(x): return x.tanh()"]
+
+
+def test_networkx_has_the_attributes_of_the_dump():
+    t = backward_trace()
+    graph, document = t.to_networkx(), json.loads(t.to_json())
+    assert nx.is_directed_acyclic_graph(graph)
+    for section, drawn in ((document, graph), (document["backward"], graph.graph["backward"])):
+        assert sorted(map(list, drawn.edges)) == sorted(section["edges"])
+        assert all(node.items() <= drawn.nodes[node["name"]].items() for node in section["nodes"])
+    assert graph.graph["guards"] == document["guards"]
+    assert graph.nodes["linear"]["cost"]["flops"] == "128*batch*seq"
+    assert graph.edges["ids", "embedding"]["outputs"] == [{"dtype": "int64", "shape": ["batch", "seq"]}]
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "t.json"
+    path.write_text("old")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left.*t\.json"):
+        forward_trace().to_json(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_writing_keeps_links_and_permissions(tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.write_text("old")
+    real.chmod(0o640)
+    link.symlink_to(real)
+    write_atomic(link, "new")
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (True, "new", 0o640)
+    with pytest.raises(FileNotFoundError, match=r"absent.t\.json"):
+        write_atomic(tmp_path / "absent" / "t.json", "")
