@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.meta import CUDA, TensorMeta, broadcast_shapes, lowering, meta_of, mutates, register, require
+from shapetrace.meta import CUDA, TensorMeta, lowering, meta_of, mutates, register, require
 from shapetrace.patches.dtypes import FLOATS, INEXACT, require_dtype, result_type, to_float
-from shapetrace.patches.layout import elementwise_strides, like
+from shapetrace.patches.layout import like
+from shapetrace.patches.pointwise import elementwise
 from shapetrace.patches.spellings import spellings, within
 
 
@@ -64,5 +65,4 @@ def native_dropout(input: TensorMeta, p: Any, train: bool | None) -> tuple[Tenso
 def native_dropout_backward(grad_output: TensorMeta, mask: TensorMeta, scale: Any) -> TensorMeta:
     if grad_output.device == CUDA:
         require_dtype(mask.dtype, {torch.bool}, "mask")
-    shape = broadcast_shapes(grad_output.shape, mask.shape)
-    return TensorMeta(shape, to_float(result_type(grad_output, mask)), elementwise_strides(shape, grad_output, mask))
+    return elementwise(to_float(result_type(grad_output, mask)), grad_output, mask)

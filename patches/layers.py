@@ -2,7 +2,9 @@
 
 from shapetrace.patches import (  # noqa: F401
     attention,
+    batch_norm,
     convolution,
+    distances,
     dropout,
     einsum,
     embedding,

@@ -7,23 +7,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import Dim, eq
+from shapetrace.dims import Dim, eq, product
 from shapetrace.meta import (
     CUDA,
     Shape,
     TensorMeta,
     broadcast_shapes,
+    data_size,
     lowering,
     meta_of,
+    mixes_devices,
     register,
     require,
+    require_equal,
     require_rank,
     require_shape,
     same_dtype,
 )
 from shapetrace.patches.arguments import require_broadcast
-from shapetrace.patches.dtypes import FLOATS, require_dtype, result_type
-from shapetrace.patches.layout import elementwise_strides, is_contiguous, like
+from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype, result_type
+from shapetrace.patches.layout import is_contiguous, like
+from shapetrace.patches.pointwise import elementwise
 
 Maybe = TensorMeta | None
 
@@ -129,9 +133,8 @@ def _reduced(loss: TensorMeta, reduction: int) -> TensorMeta:
 @register("aten.mse_loss.default", "aten.smooth_l1_loss.default")
 def distance_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, beta: Any = 1.0) -> TensorMeta:
     require(beta >= 0, "needs a beta that is not negative, got {}", beta)
-    shape = broadcast_shapes(input.shape, target.shape)
     dtype = require_dtype(result_type(input, target), FLOATS)
-    return _reduced(TensorMeta(shape, dtype, elementwise_strides(shape, input, target)), reduction)
+    return _reduced(elementwise(dtype, input, target, common=dtype), reduction)
 
 
 @register("aten.huber_loss.default")
@@ -143,6 +146,72 @@ def huber_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, de
 @register("aten.mse_loss_backward.default", "aten.smooth_l1_loss_backward.default", "aten.huber_loss_backward.default")
 def distance_loss_backward(grad_output: TensorMeta, input: TensorMeta, target: TensorMeta, *rest: Any) -> TensorMeta:
     return TensorMeta(broadcast_shapes(input.shape, target.shape, grad_output.shape), input.dtype)
+
+
+@register("aten.soft_margin_loss.default")
+def soft_margin_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN) -> TensorMeta:
+    require_broadcast(target, input.shape, "a target")
+    return _reduced(like(input, require_dtype(input.dtype, FLOATS)), reduction)
+
+
+@register("aten.soft_margin_loss_backward.default")
+def soft_margin_loss_backward(grad_output: TensorMeta, input: TensorMeta, target: TensorMeta, *rest: Any) -> TensorMeta:
+    return elementwise(input.dtype, target, input)
+
+
+def _margin_loss(input: TensorMeta, target: TensorMeta, reduction: int) -> TensorMeta:
+    require_rank((0, 1, 2), input=input)
+    require(0 not in input.shape[-1:], "needs at least one class")
+    require_dtype(target.dtype, {torch.int64}, "target")
+    dtype = require_dtype(input.dtype, FLOATS if input.device == CUDA else FLOATS - HALVES)
+    return _reduced(TensorMeta(input.shape[:-1], dtype), reduction)
+
+
+@register("aten.multi_margin_loss.default")
+def multi_margin_loss(
+    input: TensorMeta, target: TensorMeta, p: Any = 1, margin: Any = 1, weight: Maybe = None, reduction: int = _MEAN
+) -> TensorMeta:
+    loss = _margin_loss(input, target, reduction)
+    require(p in (1, 2), "needs a p of 1 or 2, got {}", p)
+    require_rank((0, 1), target=target)
+    samples = product(input.shape[:-1])
+    require(eq(target.numel(), samples), "needs {} targets, got {}", samples, target.numel())
+    if weight is not None:
+        require_rank((0, 1), weight=weight)
+        require_equal(weight.numel(), product(input.shape[-1:]), "numbers of weights and classes")
+    return TensorMeta(target.shape, same_dtype(loss, weight)) if reduction == _NONE else loss
+
+
+@register("aten.multilabel_margin_loss_forward.default")
+def multilabel_margin_loss(input: TensorMeta, target: TensorMeta, reduction: int) -> tuple[TensorMeta, TensorMeta]:
+    if input.ndim == 2 or target.numel() != input.numel() or target.ndim == 2:
+        require_shape(target, input.shape, "a target")
+    return _margin_loss(input, target, reduction), TensorMeta(target.shape, input.dtype)
+
+
+@register(
+    "aten.multi_margin_loss_backward.default",
+    "aten.multilabel_margin_loss_backward.default",
+    "aten._ctc_loss_backward.default",
+    "aten._ctc_loss_backward.Tensor",
+)
+def scores_backward(grad_output: TensorMeta, input: TensorMeta, *rest: Any) -> TensorMeta:
+    return TensorMeta(input.shape, input.dtype)
+
+
+@register("aten._ctc_loss.Tensor")
+@mixes_devices
+def ctc_loss(
+    log_probs: TensorMeta, targets: TensorMeta, input_lengths: TensorMeta, target_lengths: TensorMeta, *options: Any
+) -> tuple[TensorMeta, TensorMeta]:
+    """The losses, and the forward variables: two for each label of the longest target, and one more."""
+    require_rank(3, log_probs=log_probs)
+    require_rank((1, 2), targets=targets)
+    dtype, (steps, batch, _) = require_dtype(log_probs.dtype, FLOATS - HALVES), log_probs.shape
+    for lengths in (input_lengths, target_lengths):
+        require_equal(lengths.numel(), batch, "numbers of lengths and sequences")
+    states = data_size(2 * targets.shape[-1] + 1, 1)
+    return TensorMeta((batch,), dtype), TensorMeta((batch, steps, states), dtype)
 
 
 @register("aten.binary_cross_entropy.default")

@@ -214,6 +214,31 @@ def _register_backward(axes: int) -> None:
         return gradient(grad_output, input, grad_output.shape[-axes:], axes < 3)
 
 
+def _register_rarer_pools(axes: int) -> None:
+    @register(f"aten.fractional_max_pool{axes}d.default")
+    def fractional_max_pool(
+        input: TensorMeta, kernel_size: Any, output_size: Any, random_samples: TensorMeta
+    ) -> tuple[TensorMeta, TensorMeta]:
+        sizes = _adaptive_sizes(axes, input, output_size)
+        require_filled(input.shape[-axes - 1 :], "channels and spatial sizes")
+        for size, width, count in zip(input.shape[-axes:], per_axis(kernel_size, axes, "kernel size", 1), sizes):
+            # The 3-D kernel asks for one more than it needs.
+            require(le(count + width + axes - 3, size), "cannot fit {} windows of {} in {}", count, width, size)
+        same_dtype(input, random_samples)
+        return _with_indices(_pooled(input, sizes, FLOATS, keeps_format=False))
+
+    @register(f"aten.fractional_max_pool{axes}d_backward.default")
+    def fractional_max_pool_backward(grad_output: TensorMeta, input: TensorMeta, *options: Any) -> TensorMeta:
+        return TensorMeta(input.shape, same_dtype(input, grad_output))
+
+    @register(f"aten.max_unpool{axes}d.default")
+    def max_unpool(input: TensorMeta, indices: TensorMeta, output_size: Any, *window: Any) -> TensorMeta:
+        require_shape(indices, input.shape, "indices")
+        require_dtype(indices.dtype, {torch.int64}, "indices")
+        require_filled(input.shape[1:], "sizes")
+        return _pooled(input, _adaptive_sizes(axes, input, output_size), FLOATS, keeps_format=axes == 2)
+
+
 def _lower(axes: int) -> None:
     """Torch's pools take their windows as plain numbers. An adaptive pool to the same sizes keeps the same tensors."""
 
@@ -272,3 +297,4 @@ for _axes in (1, 2, 3):
     _register_adaptive_pools(_axes)
     if _axes > 1:
         _register_backward(_axes)
+        _register_rarer_pools(_axes)

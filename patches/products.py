@@ -22,9 +22,10 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
-from shapetrace.patches.arguments import in_place, require_broadcast
-from shapetrace.patches.dtypes import HALVES, INEXACT, NUMBERS, require_cast, require_dtype
+from shapetrace.patches.arguments import in_place, is_list, require_broadcast, wrap_axes
+from shapetrace.patches.dtypes import HALVES, INEXACT, NUMBERS, require_cast, require_dtype, result_type
 from shapetrace.patches.layout import is_contiguous, same
+from shapetrace.patches.pointwise import elementwise
 from shapetrace.patches.spellings import spellings, within
 
 
@@ -121,6 +122,45 @@ def addmv(input: TensorMeta, mat: TensorMeta, vec: TensorMeta, *, beta: Any = 1,
 
 for _rule in (addmm, baddbmm, addmv):
     register(*spellings(f"{_rule.__name__}_ {_rule.__name__}_.default"))(in_place(_rule))
+
+
+@register(*spellings("outer ger"))
+def outer(input: TensorMeta, vec2: TensorMeta) -> TensorMeta:
+    require_rank(1, input=input, vec2=vec2)
+    column = input.view((*input.shape, 1), (*input.stride, 1))
+    return elementwise(result_type(input, vec2), column, vec2)
+
+
+@register(*spellings("addr addr.default"))
+def addr(input: TensorMeta, vec1: TensorMeta, vec2: TensorMeta, *, beta: Any = 1, alpha: Any = 1) -> TensorMeta:
+    product = outer(vec1, vec2)
+    require_broadcast(input, product.shape, "input")
+    if not product.dtype.is_floating_point or input.dtype is not product.dtype:
+        return NotImplemented  # the kinds of the scalars matter then
+    return elementwise(product.dtype, input, product)
+
+
+@register(torch.tensordot)
+def tensordot(a: TensorMeta, b: TensorMeta, dims: Any = 2) -> TensorMeta:
+    if type(dims) is int and 0 <= dims <= min(a.ndim, b.ndim):
+        dims = range(-dims, 0), range(dims)
+    if not is_list(dims) or len(dims) != 2 or len(dims[0]) != len(dims[1]) or not (a.shape and b.shape):
+        return NotImplemented
+    first, second = wrap_axes(tuple(dims[0]), a.ndim), wrap_axes(tuple(dims[1]), b.ndim)
+    for left, right in zip(first, second):
+        broadcast_shapes((a.shape[left],), (b.shape[right],))
+    if any((a.shape[left] == 1) != (b.shape[right] == 1) for left, right in zip(first, second)):
+        return NotImplemented  # one side is summed first
+    kept = [size for each, axes in ((a, first), (b, second)) for at, size in enumerate(each.shape) if at not in axes]
+    return TensorMeta(kept, product_dtype(a, b))
+
+
+@register(*spellings("inner"))
+def inner(input: TensorMeta, other: TensorMeta) -> TensorMeta:
+    if not (input.shape and other.shape):
+        return NotImplemented
+    require_equal(input.shape[-1], other.shape[-1], "last sizes")
+    return TensorMeta((*input.shape[:-1], *other.shape[:-1]), product_dtype(input, other))
 
 
 @register(F.linear)

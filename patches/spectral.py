@@ -21,10 +21,11 @@ from shapetrace.meta import (
     require,
     require_rank,
     require_shape,
+    resolve_device,
 )
-from shapetrace.patches.dtypes import COMPLEX, FLOATS, HALVES, require_dtype, to_complex
+from shapetrace.patches.dtypes import COMPLEX, FLOATS, HALVES, INEXACT, require_dtype, to_complex
 from shapetrace.patches.layout import compare, like
-from shapetrace.patches.windows import covered_sizes, window_counts
+from shapetrace.patches.windows import covered_sizes, per_axis, window_counts
 
 _NONE, _BY_ROOT, _BY_COUNT = range(3)
 
@@ -82,6 +83,29 @@ def fft_c2r(input: TensorMeta, dim: Sequence[int], normalization: int, last_dim_
     elif len(dim) > 1:
         input, axes = fft_c2c(input, dim[:-1], normalization, False), axes[-1:]
     return _transformed(input, axes, last_dim_size, dtype)
+
+
+@register(torch.fft.fftfreq)
+def fftfreq(n: Dim, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> TensorMeta:
+    (count,) = per_axis(n, 1, "length", 0)
+    dtype = require_dtype(dtype or torch.get_default_dtype(), INEXACT, "dtype")
+    return TensorMeta((count,), dtype, device=None if device is None else resolve_device(device))
+
+
+@register(torch.fft.rfftfreq)
+def rfftfreq(n: Dim, d: Any = 1.0, **options: Any) -> TensorMeta:
+    return fftfreq(per_axis(n, 1, "length", 0)[0] // 2 + 1, d, **options)
+
+
+@lowering(torch.fft.fftfreq)
+def lower_fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, **options: Any) -> torch.Tensor:
+    """Torch takes the length as a plain number."""
+    return torch.arange(n, dtype=dtype or torch.get_default_dtype(), **options)
+
+
+@lowering(torch.fft.rfftfreq)
+def lower_rfftfreq(n: Any, d: Any = 1.0, **options: Any) -> torch.Tensor:
+    return lower_fftfreq(n // 2 + 1, d, **options)
 
 
 def _frame(n_fft: int, hop_length: Any, win_length: Any, window: Any) -> tuple[int, int]:

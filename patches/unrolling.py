@@ -59,8 +59,9 @@ def _looped(kind: str, stack: Stack, input: Tensor, states: States, params: Sequ
     # A graph cannot loop over a formula, so all steps but the first run as one batch. That takes the same products.
     rows, batch = gates.flatten(0, -2), states[0].shape[0]
     count = rows.shape[0] - batch
-    first = step(rows[:batch], states)
-    later = step(rows[batch:], [state[:1].repeat(count, 1) for state in first])
+    head, tail = rows.split_with_sizes([batch, count])
+    first = step(head, states)
+    later = step(tail, [state[0].expand(count, -1).clone(memory_format=torch.contiguous_format) for state in first])
     return torch.cat([first[0], later[0]]).view(*input.shape[:-1], first[0].shape[1]), first
 
 
@@ -133,7 +134,7 @@ def _lower(kind: str) -> None:
                 outputs.append(output)
                 finals.append(final)
             input = torch.cat(outputs, -1) if stack.bidirectional else outputs[0]
-        results = [torch.stack(each) for each in zip(*finals)]
+        results = [torch.stack(each) for each in list(zip(*finals))[::-1]][::-1]
         return input.transpose(0, 1) if stack.batch_first else input, *results
 
     @lowering(*spellings(f"{kind}_cell"))
