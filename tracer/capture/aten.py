@@ -66,7 +66,7 @@ class AtenLevel:
                 return plain(session.reader.read(session.own(args[0]), _READS[name], (), {}))
             if name in _COMPARISONS:
                 return session.reader.compare(_COMPARISONS[name], args, kwargs)
-            if name.startswith("profiler."):
+            if name.startswith(("profiler.", "aten.promote_types.")):
                 return op(*args, **kwargs)
             if name == "aten.lift_fresh.default":
                 if isinstance(args[0], StandIn):
@@ -81,7 +81,7 @@ class AtenLevel:
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
         modes = _BELOW_AUTOGRAD if session.depth else Modes(torch.is_grad_enabled())
-        key: list[Any] = [op, modes, "aten", torch.get_default_dtype(), *kwargs]
+        key: list[Any] = [op, "aten", modes, torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
         tensors: list[StandIn] = []
         session.scan((*args, *kwargs.values()), key, tensors)
         answer = session.memo.get(memo_key := tuple(key))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,7 +47,14 @@ def _unchecked(function: FunctionType) -> FunctionType:
     """A copy of one of torch's Python functions that runs its body, where the original hands itself to the mode."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = {**function.__globals__, **dict.fromkeys(checks, lambda *args: False)}
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    cells = function.__closure__ or ()
+    if "if_true" in function.__code__.co_freevars:  # F.max_pool2d and its kin choose between two such functions
+        bodies = ("if_true", "if_false")
+        cells = tuple(
+            CellType(_unchecked(cell.cell_contents)) if name in bodies else cell
+            for name, cell in zip(function.__code__.co_freevars, cells)
+        )
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

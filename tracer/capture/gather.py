@@ -61,9 +61,7 @@ def gather(run: Run) -> Run:
     gradients: dict[str, StandIn] = {}
     backward = session.autograd and session.autograd.backward
     if backward:
-        for real, tensor in session.roots.known.values():
-            if real.is_leaf and isinstance(real.grad, StandIn) and real.grad._session is session:
-                real.grad = None  # autograd reached a weight that the copy did not
+        for _, tensor in session.roots.known.values():
             if isinstance(tensor, StandIn) and tensor.is_leaf and tensor.grad is not None:
                 gradients[tensor._lease.store.name or ""] = tensor.grad  # type: ignore[assignment]
         backward.finish(gradients)

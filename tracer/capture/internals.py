@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -88,6 +89,18 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         for index, argument in enumerate(schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+@lru_cache(maxsize=1024)
+def returns_views(op: Any) -> bool:
+    """Whether autograd knows that the results share memory with an argument. Of ``unsafe_split`` it does not."""
+    return isinstance(op, OpOverload) and any(result.alias_info is not None for result in op._schema.returns)
+
+
+def attention_settings() -> tuple[Any, ...]:
+    """What ``sdpa_kernel`` sets."""
+    flags = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
+    return (*flags, _C._get_math_sdp_enabled(), *_C._get_sdp_priority_order())
 
 
 def argument_names(op: Any) -> list[str]:

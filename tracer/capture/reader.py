@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _NO_ANSWER: Any = object()
 _LIST_OF_SYMBOLS = 256  # a longer list is taken as it is, under one assumption
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CONVERSIONS = {"__int__": int, "__index__": operator.index, "__float__": float, "__complex__": complex}
 
 
@@ -111,8 +112,10 @@ class Reader:
     def _truth(self, node: fx.Node) -> bool:
         healthy = True if target_name(node.target) == "_is_all_true" else side_that_survives(caller())
         value, basis, plan = self._obtain(node, len(self.builder.order), healthy)
-        self._expect(node, bool(value), f"{_brief(node)} is {bool(value)}", basis, plan)
-        return bool(value)
+        with internals.real_torch():
+            truth = bool(value)
+        self._expect(node, truth, f"{_brief(node)} is {truth}", basis, plan)
+        return truth
 
     def _whole(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
         value, basis, plan = self._obtain(node, len(self.builder.order))
@@ -353,4 +356,9 @@ def _brief(node: Any, depth: int = 3) -> str:
     if depth == 0 or not node.op.startswith("call"):
         return node.name
     operands = [each for each in node.args if isinstance(each, (fx.Node, int, float))][:2]
-    return f"{target_name(node.target)}({', '.join(_brief(each, depth - 1) for each in operands)})"
+    name, texts = target_name(node.target), [_brief(each, depth - 1) for each in operands]
+    if name in _SIGNS and len(texts) == 2:
+        return f"({texts[0]} {_SIGNS[name]} {texts[1]})"
+    if name in ("to", "view", "reshape", "contiguous"):
+        return _brief(node.args[0], depth)
+    return f"{name}({', '.join(texts)})"

@@ -87,6 +87,9 @@ class Guard:
     def __str__(self) -> str:
         return str(self.condition)
 
+    def __repr__(self) -> str:
+        return f"Guard({self.condition}, {self.kind}, {self.source})"
+
 
 @dataclass(frozen=True, slots=True)
 class Assumption:
@@ -105,6 +108,9 @@ class Assumption:
 
     def __str__(self) -> str:
         return self.text
+
+    def __repr__(self) -> str:
+        return f"Assumption({self.text}, {self.basis}, {self.source})"
 
 
 class RuleUsed(NamedTuple):

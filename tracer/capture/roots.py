@@ -203,6 +203,12 @@ class Roots:
         for module, state in self.borrowed.values():
             vars(module).clear()
             vars(module).update(state)
+        for real, tensor in self.known.values():
+            for each in (real, tensor) if self.session.live else ():
+                # Autograd may have reached a real weight, through a custom Function outside the copy.
+                if each.is_leaf and isinstance(each.grad, StandIn) and each.grad._session is self.session:
+                    each.grad = None
+        self.known, self.inputs, self.borrowed, self.copier = {}, {}, {}, None
 
     # ---- Users' tensor subclasses
 

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import fx, nn
 
 from shapetrace import dims
 from shapetrace.capture import internals
 from shapetrace.capture.boundary import Slot, name_arguments
-from shapetrace.capture.builder import Builder
-from shapetrace.capture.gather import Run
+from shapetrace.capture.builder import Builder, spelling
+from shapetrace.capture.functions import Applied
+from shapetrace.capture.gather import Run, meta_changer
 from shapetrace.capture.reader import Expectation
 from shapetrace.capture.recording import Modes
 from shapetrace.capture.specialise import check_guards, is_expected, located
@@ -24,15 +26,12 @@ from shapetrace.meta import GuardError, Real, TensorMeta
 _MISSING = object()
 
 
-def call_in_modes(grad: bool | None, cpu: Any, cuda: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    """Make a call under the grad mode and autocast that it was traced in. None is the caller's grad mode."""
-    with torch_modes(Modes(torch.is_grad_enabled() if grad is None else grad, cpu, cuda)):
-        return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
-
-
 def _in_modes(modes: Modes, follows_grad: bool, target: Any) -> Any:
+    """The target, called under the autocast and, unless it follows the caller's, the grad mode of the trace."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        return call_in_modes(None if follows_grad else modes.grad, *modes[1:], target, *args, **kwargs)
+        with torch_modes(modes._replace(grad=torch.is_grad_enabled()) if follows_grad else modes):
+            return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = f"{getattr(target, '__name__', target).strip('_').replace('.', '_')}_in_modes"
     return call
@@ -74,6 +73,9 @@ class _Calling(fx.graph.CodeGen):
         return f"return calling.rebuild(self, _given, {output_args!r})"
 
     def process_inputs(self, *args: Any) -> Any:
+        """fx's interpreters pass a tensor for each placeholder."""
+        if len(args) == len(self.run.boundary.inputs) and all(isinstance(each, torch.Tensor) for each in args):
+            return self._checked(dict(zip(self.run.boundary.inputs, args)))
         return self.flatten(args, {})[1]
 
     def process_outputs(self, outputs: Any) -> Any:
@@ -88,26 +90,26 @@ class _Calling(fx.graph.CodeGen):
         for path, value in given.items():
             if path not in boundary.expected and (isinstance(value, torch.Tensor) or (is_atom(value) and value is not None)):
                 raise GuardError(f"{path} was not among the inputs of the trace")
-        axes: list[Any] = []
         for path, expected in boundary.expected.items():
             value = given.get(path, _MISSING)
             if type(expected) is TensorMeta:
-                if not isinstance(value, torch.Tensor) or value.dtype is not expected.dtype or value.dim() != expected.ndim:
-                    raise GuardError(f"{path} must be a {expected} tensor, got {_describe(value)}")
-                axes += ((dim, size, path) for dim, size in zip(expected.shape, value.shape))
-            elif type(expected) is Slot:
+                continue
+            if type(expected) is Slot:
                 if expected.path in given and value is not given[expected.path]:
                     raise GuardError(f"{path} must be the same tensor as {expected.path}, as it was in the trace")
             elif not (value is expected or (type(value) is type(expected) and value == expected) or (value is _MISSING and expected is None)):
                 raise GuardError(f"{path} was {expected!r} in the trace, got {_describe(value)}")
-        self._check_sizes(axes, given)
-        tensors = [given[path] for path in boundary.inputs]
-        return given, [each if type(each) in (torch.Tensor, nn.Parameter) else _plain_tensor(each) for each in tensors]
+        return given, self._checked(given)
 
-    def _check_sizes(self, axes: list[Any], given: dict[str, Any]) -> None:
+    def _checked(self, given: dict[str, Any]) -> list[torch.Tensor]:
         inputs = self.run.boundary.inputs
+        tensors = [given.get(path, _MISSING) for path in inputs]
+        for (path, meta), value in zip(inputs.items(), tensors):
+            if not isinstance(value, torch.Tensor) or value.dtype is not meta.dtype or value.dim() != meta.ndim:
+                raise GuardError(f"{path} must be a {meta} tensor, got {_describe(value)}")
         try:
-            sizes = dims.solve([dim for dim, _, _ in axes], [size for _, size, _ in axes])
+            axes = [dim for meta in inputs.values() for dim in meta.shape]
+            sizes = dims.solve(axes, [size for tensor in tensors for size in tensor.shape])
         except ValueError as error:
             shapes = "; ".join(f"{path} is {_describe(given[path])} for {meta}" for path, meta in inputs.items())
             raise GuardError(f"the inputs do not have the traced shapes: {error} ({shapes})") from None
@@ -115,6 +117,7 @@ class _Calling(fx.graph.CodeGen):
             if value < 1 or self.sizes.get(name, value) != value:
                 raise GuardError(f"{name}={value} breaks {name} {f'== {self.sizes[name]}' if name in self.sizes else '>= 1'}")
         check_guards(self.run.recording.guards, sizes, sizes)
+        return [each if type(each) in (torch.Tensor, nn.Parameter) else _plain_tensor(each) for each in tensors]
 
     def rebuild(self, module: Any, given: dict[str, Any], results: list[Any]) -> Any:
         boundary = self.run.boundary
@@ -150,7 +153,10 @@ def _describe(value: Any) -> str:
 def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
     session = run.session
     graph = fx.Graph()
-    builder = Builder(graph.create_node, session.ledger, 1 << 62)
+    # The traced nodes keep their names, so those added here take others.
+    builder = Builder(lambda *call: graph.create_node(*call[:4], f"_{call[4]}"), session.ledger, 1 << 62)
+    changed = meta_changer(lambda dim: dims.substitute(dim, sizes))
+    replaced, recomputed = _custom_functions(run)
     due: dict[fx.Node, list[Expectation]] = {}
     for expectation in session.reader.expectations:
         due.setdefault(session.builder.owners.get(expectation.after, expectation.after), []).append(expectation)
@@ -162,10 +168,15 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
     for node in run.graph.nodes:
         if node.op == "output":
             break
+        if node in replaced:
+            if replaced[node].end == session.builder.order[node] + 1:
+                _apply_function(builder, replaced[node], nodes)
+            continue
         copy = nodes[node] = graph.node_copy(node, nodes.__getitem__)
+        copy.meta.update({key: changed(copy.meta[key]) for key in ("tensor_meta", "value") if key in copy.meta})
         builder.axes.update({dim: (copy, axis) for dim, axis in defined.get(node, ())})
         modes = node.meta["call"].modes if "call" in node.meta else Modes(run.modes.grad)
-        follows_grad = modes.grad == run.modes.grad and not own_autograd
+        follows_grad = (modes.grad == run.modes.grad or node in recomputed) and not own_autograd
         if "call" in node.meta and node.op != "call_module" and (not follows_grad or any(modes[1:])):
             copy.op, copy.target = "call_function", _in_modes(modes, follows_grad, node.target)
         for expectation in due.get(node, ()):
@@ -184,6 +195,35 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
     module.graph = graph
     module.training = getattr(run.boundary.model, "training", True)
     return module
+
+
+def _custom_functions(run: Run) -> tuple[dict[fx.Node, Applied], set[fx.Node]]:
+    """The nodes that a call of their Function replaces, and those of reentrant checkpoints, which need no Function."""
+    order = list(run.session.builder.order)
+    leaving = set(run.boundary.results)
+    replaced: dict[fx.Node, Applied] = {}
+    recomputed: set[fx.Node] = set()
+    for applied in run.session.functions.applied:
+        inside = {node for node in order[applied.start : applied.end] if node.graph is run.graph}
+        if applied.function is torch.utils.checkpoint.CheckpointFunction:
+            recomputed |= inside
+        elif applied.function is not None and applied.args is not None and order[applied.end - 1] in inside:
+            inside = {node for node in inside if node.op != "get_attr" and "value" not in node.meta}
+            used = {node for node in inside if node in leaving or not inside.issuperset(node.users)}
+            if used <= applied.outputs.keys() <= inside and order[applied.end - 1] in inside:
+                replaced.update(dict.fromkeys(inside, applied))
+    return replaced, recomputed
+
+
+def _apply_function(builder: Builder, applied: Applied, nodes: dict[fx.Node, fx.Node]) -> None:
+    _, target, name = spelling(applied.function.apply)
+    call = builder.add("call_function", target, fx.map_arg(applied.args, nodes.__getitem__), {}, name, None)
+    for node, index in applied.outputs.items():
+        nodes[node] = builder.add("call_function", _output_of, (call, index), {}, "output_of", None)
+
+
+def _output_of(result: Any, index: int) -> Any:
+    return result[index] if isinstance(result, tuple) else result
 
 
 def _add_check(builder: Builder, expectation: Expectation, nodes: dict[fx.Node, fx.Node]) -> None:

@@ -76,6 +76,11 @@ class Scopes:
         rule, wrapped, lazy = self.kinds.get(cls) or self._kind(cls)
         state = copy.__dict__
         state.pop("_compiled_call_impl", None)
+        for name in ("forward", "_call_impl"):
+            if type(state.get(name)) is Scope:  # of an outer trace
+                state[name] = self.session.roots.copier.copy(state[name].__wrapped__)
+        if isinstance(copy, nn.RNNBase):
+            state["flatten_parameters"] = lambda: None  # it moves the weights' memory, for cuDNN
         if wrapped is not None:
             state["forward"] = state["_modules"][wrapped]
         # A lazy module initialises itself on its first real call, so the graph must hold that call.

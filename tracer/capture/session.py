@@ -17,8 +17,10 @@ from shapetrace.capture.aten import AtenLevel
 from shapetrace.capture.builder import Builder, spelling
 from shapetrace.capture.descent import Descent, NeedsAutograd, ValueNeeded
 from shapetrace.capture.explain import explain_call
+from shapetrace.capture.functions import Functions
 from shapetrace.capture.ledger import Ledger, Place
 from shapetrace.capture.memory import Layouts, Lease, Store
+from shapetrace.capture.positions import LOOKUPS, require_rows
 from shapetrace.capture.reader import Reader
 from shapetrace.capture.recording import Modes
 from shapetrace.capture.roots import Roots
@@ -32,6 +34,7 @@ from shapetrace.meta.registry import Rule
 
 _PLAIN_MODES = (Modes(False), Modes(True))
 _AS_THEY_ARE = frozenset({type(None), str, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout})
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _NUMBERS = frozenset({bool, float, complex})
 
 
@@ -63,6 +66,7 @@ class Session(TorchFunctionMode):
         self.autograd: Any = None  # the LiveAutograd
         self.lock = threading.RLock()
         self.roots, self.descent, self.aten = Roots(self), Descent(self), AtenLevel(self)
+        self.functions = Functions(self)
         self.reader = self.ledger.data = Reader(self, assume)
         self.dispatch_mode = internals.DispatchMode(self.aten.dispatch)
 
@@ -78,6 +82,8 @@ class Session(TorchFunctionMode):
         if self.depth:
             return self.descent.descend(func, args, kwargs)
         with self.lock:
+            if self.functions.open or not internals.forward_grad_enabled():
+                return self.functions.call(func, args, kwargs)
             return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,10 +105,14 @@ class Session(TorchFunctionMode):
         if kwargs:
             key += kwargs
             self.scan(kwargs.values(), key, tensors)
+        if func is _ATTENTION:
+            key += internals.attention_settings()
         answer = self.memo.get(memo_key := tuple(key))
-        if answer is None or self.live:
+        if answer is None or self.live or func in LOOKUPS:
             self.target = func
             try:
+                if func in LOOKUPS:
+                    require_rows(self, func, args)
                 if self.live:
                     return self.descent.call_live(func, rule, args, kwargs, modes, memo_key)
                 answer = self.descent.answer(Question(self, func, args, kwargs, modes), rule)
@@ -227,7 +237,8 @@ class Session(TorchFunctionMode):
                 base = tensors[shares]
                 tensor = make(self, layout, base._lease, requires_grad)
                 if below_autograd:
-                    tensor._changes = base._changes = [] if base._changes is None else base._changes
+                    if internals.returns_views(answer.call.target):
+                        tensor._changes = base._changes = [] if base._changes is None else base._changes
                 elif answer.call.rule.name != "detach":
                     tensor._viewed = base if base._viewed is None else base._viewed
             results.append(tensor)
@@ -266,6 +277,14 @@ class Session(TorchFunctionMode):
                 return self.aten.dispatch(op, args, kwargs)
         finally:
             active.oracle = outer
+
+    def close(self) -> None:
+        """End the trace, and let go of every stand-in: a cycle through C++ would never be collected."""
+        self.ledger.closed = True
+        self.roots.give_back()
+        self.reader.evaluator.kept.clear()
+        self.descent.casts.clear()
+        self.descent.needed = self.fatal = None
 
     def need_autograd(self) -> None:
         if not self.live:

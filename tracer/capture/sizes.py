@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shapetrace import dims
+from shapetrace.capture.sources import calls_lru_cache
 from shapetrace.capture.symnode import SymNode
 from shapetrace.dims import Dim, Expr
 from shapetrace.meta import Real, number_at
@@ -153,8 +154,12 @@ class _Number:
 
     def __hash__(self) -> int:
         # Models use sizes as cache keys, so a hash pins. einops alone has an uncached path, taken on this error.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("einops.") and not self.node.ledger.closed:
-            raise TypeError("a symbolic size has no hash")
+        frame = sys._getframe(1)
+        if not self.node.ledger.closed:
+            if frame.f_globals.get("__name__", "").startswith("einops."):
+                raise TypeError("a symbolic size has no hash")
+            if calls_lru_cache(frame):
+                return id(self.node)  # a miss only runs the function, and no real call will find the entry
         return hash(plain(self))
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import os
 import sys
 import sysconfig
@@ -76,6 +77,27 @@ def caller() -> FrameType:
     while frame.f_back is not None and owners[frame.f_code.co_filename] >= OURS:
         frame = frame.f_back
     return frame
+
+
+def calls_lru_cache(frame: FrameType) -> bool:
+    """Whether the frame is in a call, on a line that names a function under ``functools.lru_cache``."""
+    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("CALL", "PRECALL")):
+        return False
+    scope = {**frame.f_globals, **frame.f_locals}
+    names = _names_on_line(frame.f_code, frame.f_lineno)
+    found = [scope[name] for name in names if name in scope]
+    found += [inspect.getattr_static(owner, name, None) for owner in found for name in names]
+    return any(type(getattr(each, "__func__", each) if type(each) is staticmethod else each) is _LRU for each in found)
+
+
+@lru_cache(maxsize=256)
+def _names_on_line(code: CodeType, line: int) -> list[str]:
+    spans = [(start, end) for start, end, at in code.co_lines() if at == line]
+    here = (each for each in dis.get_instructions(code) if any(start <= each.offset < end for start, end in spans))
+    return [each.argval for each in here if each.opname.startswith("LOAD") and isinstance(each.argval, str)]
+
+
+_LRU = type(_names_on_line)
 
 
 def side_that_survives(frame: FrameType) -> bool | None:

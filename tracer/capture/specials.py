@@ -36,7 +36,7 @@ def _found(owner: Any, names: str) -> list[Any]:
     *_found(Tensor, "is_floating_point is_complex is_signed is_conj is_neg is_inference element_size is_shared"),
     *_found(Tensor, "register_hook register_post_accumulate_grad_hook __dir__ __hash__ has_names _is_view"),
     *_found(torch, "is_floating_point is_complex is_signed is_conj is_neg is_inference can_cast promote_types"),
-    *_found(torch, "device _is_functional_tensor"),
+    *_found(torch, "device _is_functional_tensor sym_int sym_float sym_max sym_min sym_not sym_ite sym_sum"),
     *_found(torch._C, "_set_grad_enabled _set_multithreading_enabled _set_view_replay_enabled"),
     *_found(torch._C._nn, "_parse_to"),
     *_found(torch.ops.profiler, "_record_function_enter_new _record_function_exit"),
@@ -122,15 +122,16 @@ def _compatible(session: Session, func: Any, args: Args, kwargs: Kwargs) -> bool
     return True
 
 
+@_special(torch._nested_tensor_from_mask_left_aligned)
+def _suits_nested_tensors(session: Session, func: Any, args: Args, kwargs: Kwargs) -> bool:
+    """``TransformerEncoder`` asks this on the way to its fast path, which any function mode turns off."""
+    return False
+
+
 @_special(torch._assert)
 def _assert(session: Session, func: Any, args: Args, kwargs: Kwargs) -> None:
     condition, message = (*args, *kwargs.values())
     assert condition, message
-
-
-@_special(torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_ite)
-def _on_sizes(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    return session.descent.enter(func, args, kwargs)
 
 
 def _ordinary(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -175,7 +176,8 @@ def attribute(session: Session, func: Any, args: Args) -> Any:
         if name == "device" and tensor.is_meta:
             return session.ledger.device
         if name != "data" or torch.nn.parameter.is_lazy(tensor):
-            return func(tensor)
+            with internals.dispatch_off():
+                return func(tensor)
     tensor = session.own(tensor)
     if name == "data":
         data = _ordinary(session, Tensor.detach, (tensor,), {})

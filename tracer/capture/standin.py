@@ -151,9 +151,9 @@ def make(session: Session, layout: Layout, lease: Lease, requires_grad: bool, cl
             cls, layout.shape, layout.stride, layout.offset, None, dtype, torch.strided, device, False, requires_grad,
             storage_size=0,
         )  # fmt: skip
-        refuse_data_pointer(tensor)
     else:
         tensor = make_wrapper(cls, (), None, None, None, dtype, torch.strided, device, False, requires_grad, "sizes")
+    refuse_data_pointer(tensor)
     tensor._session, tensor._layout, tensor._lease = session, layout, lease
     return tensor
 

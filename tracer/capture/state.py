@@ -24,7 +24,7 @@ def torch_modes(modes: Modes) -> Iterator[None]:
     """Set grad mode and autocast, as ``torch.autocast`` would on a machine with a GPU."""
     grad = torch.is_grad_enabled()
     before = {device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")}
-    torch.autocast_increment_nesting()
+    nesting = torch.autocast_increment_nesting()
     try:
         torch.set_grad_enabled(modes.grad)
         for device, dtype in (("cpu", modes.cpu_autocast), ("cuda", modes.cuda_autocast)):
@@ -33,7 +33,9 @@ def torch_modes(modes: Modes) -> Iterator[None]:
                 torch.set_autocast_dtype(device, dtype)
         yield
     finally:
-        if torch.autocast_decrement_nesting() == 0:
+        while torch.autocast_decrement_nesting() >= nesting:
+            pass  # an interrupted model may have left a block open
+        if nesting == 1:
             torch.clear_autocast_cache()
         torch.set_grad_enabled(grad)
         for device, (enabled, dtype) in before.items():
@@ -51,6 +53,7 @@ def running(ledger: Ledger, function_mode: Any, dispatch_mode: Any, modes: Modes
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(internals.only_modes())
             stack.enter_context(torch_modes(modes))
+            stack.enter_context(torch.jit.optimized_execution(False))  # its profiler reads every size
             stack.enter_context(internals.only_modes(function_mode, dispatch_mode))
             yield
     finally:
@@ -76,21 +79,27 @@ def random_state_kept() -> Iterator[None]:
 
 
 _lock = threading.Lock()
-_pauses: list[bool] = []  # the first says whether the collector was on
+_traces: list[ExitStack] = []  # one for each running trace; the first holds what the last must undo
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """A trace makes many objects and little garbage, and one full collection takes longer than all of it."""
+def process_settings() -> Iterator[None]:
+    """The two settings that have no form for one thread alone."""
     with _lock:
-        _pauses.append(gc.isenabled())
-        gc.disable()
+        undo = ExitStack()
+        if not _traces:
+            # A trace makes many objects and little garbage, and one full collection takes longer than all of it.
+            if gc.isenabled():
+                gc.disable()
+                undo.callback(gc.enable)
+            if "torch._dynamo" in sys.modules:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+        _traces.append(undo)
     try:
         yield
     finally:
         with _lock:
-            if _pauses.pop() and not _pauses:
-                gc.enable()
+            _traces.pop().close()
 
 
 class _AutocastWithoutGpu:

@@ -38,7 +38,8 @@ def _plain_base(cls: type) -> type | None:
         if base in _PLAIN_BASES or base is types.SimpleNamespace or base is tuple:
             return base
         if base is object:
-            return None if cls is object or hasattr(cls, "__del__") else object
+            ours = cls.__module__.startswith("shapetrace.")
+            return None if cls is object or ours or hasattr(cls, "__del__") else object
         if base.__flags__ & _IMMUTABLE_TYPE or not base.__flags__ & _HEAP_TYPE or "pybind11" in type(base).__name__:
             return tuple if issubclass(cls, tuple) else None
     return None

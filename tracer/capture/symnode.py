@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,8 @@ def _comparison(relation: Callable[..., Any], plain: Callable[[Any, Any], bool])
         left, right = self.formula, other.formula
         if self.kind is not int or other.kind is not int:
             return self.wrap_bool(self.ledger.decide_real(Real(plain, (left, right))))
-        condition = relation(left, right)
+        # No size comes near the end of int64, which C++ uses for "to the end".
+        condition = plain(0, right) if type(right) is int and abs(right) >= 2**62 else relation(left, right)
         if isinstance(condition, bool):
             return self.wrap_bool(condition)
         # A size is generally larger than 1, whatever the example says.
@@ -136,6 +138,15 @@ class SymNode:
 
     def neg(self) -> SymNode:
         return self.wrap_int(0).sub(self)
+
+    def floor(self) -> SymNode:
+        return self.wrap_int(self.ledger.pin_real(Real(math.floor, (self.formula,))))
+
+    def ceil(self) -> SymNode:
+        return self.neg().floor().neg()
+
+    def pow_by_natural(self, other: SymNode) -> SymNode:
+        return self.ledger.node(self.formula ** other.guard_int())
 
     def sym_and(self, other: SymNode) -> SymNode:
         answers = (self.general, other.general)

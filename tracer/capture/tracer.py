@@ -90,7 +90,7 @@ class ShapeTracer(fx.Tracer):
         args, kwargs = split_inputs(inputs, kwargs)
         self.root = model
         with ExitStack() as stack:
-            stack.enter_context(state.collector_paused())
+            stack.enter_context(state.process_settings())
             stack.enter_context(internals.only_modes())
             stack.enter_context(state.random_state_kept())
             stack.enter_context(patched_functions(self._patches))
@@ -126,9 +126,8 @@ class ShapeTracer(fx.Tracer):
                 raise SpecError(f"assume= has no use for {', '.join(map(repr, unused))}: no value was needed there")
             return gather(run)
         finally:
-            session.ledger.closed = True
-            session.reader.evaluator.kept.clear()
-            session.roots.give_back()
+            session.close()
+            scopes.pairs.clear()
 
     def _call(self, run: Run, model: Any, options: Options, keeps_saved: bool) -> None:
         session, boundary = run.session, run.boundary
@@ -138,7 +137,9 @@ class ShapeTracer(fx.Tracer):
                     stack.enter_context(state.cuda_autocast_honoured())
                 if session.live:
                     session.autograd = LiveAutograd(session, keeps_saved)
-                    stack.enter_context(session.autograd.hooks())
+                    # torch.func refuses to run under these hooks, and needs none without a backward pass.
+                    if options.backward or not keeps_saved:
+                        stack.enter_context(session.autograd.hooks())
                 with state.running(session.ledger, session, session.dispatch_mode, run.modes):
                     output = model(*boundary.args, **boundary.kwargs)
                     loss = (options.loss or default_loss)(output) if options.backward else None
@@ -146,6 +147,7 @@ class ShapeTracer(fx.Tracer):
                         raise session.fatal
                     with internals.functions_off():
                         session.ledger.keep_refusal()
+                        session.functions.close()
                         boundary.close(output, run.scopes.pairs)
                 session.descent.casts.clear()
                 if options.backward:

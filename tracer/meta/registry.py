@@ -84,9 +84,9 @@ def key_of(target: Any) -> Any:
 
 def target_name(target: Any) -> str:
     """A short name for people: ``linear``, ``getitem``, ``aten.add.Tensor``."""
-    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket, str)):
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target)
-    name = getattr(target, "__name__", type(target).__name__)
+    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
     if name in ("__get__", "__set__"):
         name = getattr(target.__self__, "__name__", name)
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name

@@ -1,0 +1,140 @@
+"""Time a first trace beside its peers, in one run.
+
+    python benchmarks/speed.py            # against torch.export and make_fx
+    python benchmarks/speed.py --peers    # also against the tools that know one size only
+
+Imports are warm and caches cold: every measurement is the first of its model, in a fork of a process that has only
+run each tool on one small convolution. Each figure is the least of --repeats forks.
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import multiprocessing
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from models import IMAGE, MODELS, TOKENS, dynamic_dims, llama, on_meta, specs, tensors
+from rich.console import Console
+from rich.table import Table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.shape_prop import ShapeProp
+
+from shapetrace import trace
+
+
+def ours(model: Any, inputs: dict[str, str], **options: Any) -> Callable[[], Any]:
+    return lambda: trace(model, specs(inputs), **options)
+
+
+def export(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
+    return partial(torch.export.export, model, (), tensors(inputs), dynamic_shapes=dynamic_dims(inputs), strict=False)
+
+
+def symbolic_make_fx(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
+    def step(parameters: Any, buffers: Any, given: Any) -> Any:
+        output = torch.func.functional_call(model, (parameters, buffers), (), given)
+        output = getattr(output, "logits", output)
+        return torch.autograd.grad(output, list(parameters.values()), torch.ones_like(output))
+
+    arguments = dict(model.named_parameters()), dict(model.named_buffers()), tensors(inputs)
+    return partial(make_fx(step, tracing_mode="symbolic"), *arguments)
+
+
+def one_size(tool: Callable[[Any, dict[str, torch.Tensor]], Any]) -> Any:
+    def prepare(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
+        # These tools cannot read a mask on meta, so they get the easier call.
+        return partial(tool, model, {name: each for name, each in tensors(inputs).items() if "mask" not in name})
+
+    return prepare
+
+
+def peers() -> dict[str, Any]:
+    import torchinfo
+    import torchlens
+    import torchview
+
+    def lens(model: Any, given: Any) -> Any:
+        return torchlens.trace(model, [], given, capture=torchlens.options.CaptureOptions(structure_only=True))
+
+    tools = {
+        "meta forward": lambda model, given: model(**given),
+        "fx + ShapeProp": lambda model, given: ShapeProp(torch.fx.symbolic_trace(model)).propagate(*given.values()),
+        "torchinfo": lambda model, given: torchinfo.summary(model, input_data=given, device="meta", verbose=0),
+        "torchview": lambda model, given: torchview.draw_graph(model, input_data=given, device="meta"),
+        "torchlens": lens,
+    }
+    return {name: one_size(tool) for name, tool in tools.items()}
+
+
+def first_run(work: Callable[[], Any], repeats: int) -> float | None:
+    """Seconds of CPU time. None if the tool fails on this model."""
+
+    def measure(sender: Any) -> None:
+        gc.collect()  # also copies the pages that the fork shares, which is no part of the work
+        start = time.process_time()
+        with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+            work()
+            return sender.send(time.process_time() - start)
+        sender.send(None)
+
+    context = multiprocessing.get_context("fork")
+    times = []
+    for _ in range(repeats):
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=measure, args=(sender,))
+        process.start()
+        times.append(receiver.recv())
+        process.join()
+    return None if None in times else min(times)
+
+
+class Small(torch.nn.Conv2d):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)
+
+
+def compare(title: str, models: dict[str, Any], tools: dict[str, Any], repeats: int) -> None:
+    """The first tool is ours, and the second the one that the ratio is to."""
+    for prepare in tools.values():
+        with contextlib.suppress(Exception):
+            # torchlens wraps torch for the whole process, so it stays out of this one.
+            if prepare is not tools.get("torchlens"):
+                prepare(on_meta(lambda: Small(3, 5, 1)), {"x": "n=3 3 a=9 b=11"})()
+    table = Table("model", *tools, "ratio", title=title)
+    ratios = []
+    for name, (build, inputs) in models.items():
+        model = on_meta(build)
+        times = [first_run(prepare(model, inputs), repeats) for prepare in tools.values()]
+        ratios += [times[1] / times[0]] if times[0] and times[1] else []
+        cells = ["fails" if each is None else f"{each * 1000:,.1f} ms" for each in times]
+        table.add_row(name, *cells, f"{ratios[-1]:.0f}x" if times[0] and times[1] else "")
+    table.caption = f"geometric mean {statistics.geometric_mean(ratios):.0f}x" if ratios else None
+    Console(width=150).print(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", action="store_true", help="needs the bench extra")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    tools = {"shapetrace": ours, "torch.export": export, **(peers() if options.peers else {})}
+    compare("First trace", MODELS, tools, options.repeats)
+    trained = {
+        "ResNet-50": (MODELS["ResNet-50"][0], IMAGE),
+        "Llama, 8 layers": (partial(llama, num_hidden_layers=8), TOKENS),
+    }
+    tools = {"shapetrace": partial(ours, backward=True), "make_fx": symbolic_make_fx}
+    compare("Forward and backward", trained, tools, options.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Every hard case traces and computes what the model computes. At other sizes it is right, or refuses."""
+
+import pytest
+import torch
+
+from shapetrace import GuardError, trace
+from support.eager import assert_meta, assert_same_values, symbolic_inputs, tensors_in
+from support.hard_cases import CASES
+
+REFUSES_SECOND_SIZES = {
+    "shape_branch",
+    "range_over_size",
+    "len_of_tensor",
+    "math_sqrt_on_size",
+    "torch_size_arithmetic",
+    "numpy_on_sizes",
+    "squeeze_changes_rank",
+}
+BREAKS_AN_ASSUMPTION = {"expert_routing"}  # an expert that had no token gets one
+
+
+def build(name):
+    torch.manual_seed(0)
+    return CASES[name]()
+
+
+def run(model, make, sizes):
+    torch.manual_seed(1)
+    args, kwargs = make(**sizes)
+    return model(*args, **kwargs)
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["example", "second"])
+@pytest.mark.parametrize("name", CASES)
+def test_hard_case(name, which):
+    model, make, dims = build(name)
+    sizes = {symbol: values[which] for symbol, values in dims.items()}
+    torch.manual_seed(1)
+    example = {symbol: values[0] for symbol, values in dims.items()}
+    traced = trace(model, *symbolic_inputs(make, example))
+    if which and name in REFUSES_SECOND_SIZES:
+        with pytest.raises(GuardError):
+            traced.at(sizes)
+    if which and name in REFUSES_SECOND_SIZES | BREAKS_AN_ASSUMPTION:
+        with pytest.raises(GuardError):
+            run(traced.module, make, sizes)
+        return
+    # The encoder's fast path, which any function mode turns off, zeroes the padded positions.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        wanted = run(build(name)[0], make, sizes)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    for meta, real in zip(traced.at(sizes).outputs, tensors_in(wanted), strict=True):
+        assert_meta(meta, real)
+        assert meta.requires_grad == real.requires_grad
+    assert_same_values(run(traced.module, make, sizes), wanted)
+    assert "peak" in repr(traced).lower()
