@@ -19,7 +19,16 @@ Built = tuple[nn.Module, list[Input], dict[str, Any]]  # the model, its tensor i
 
 _EXAMPLE_TOKENS = {"seq": 128, "target": 32}
 # Tried in order for a config that names no architecture.
-_HEADS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
+_HEADS = (
+    "SPEECH_SEQ_2_SEQ",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "MASKED_LM",
+    "CAUSAL_LM",
+    "IMAGE_TEXT_TO_TEXT",
+    "ZERO_SHOT_IMAGE_CLASSIFICATION",
+    "IMAGE_CLASSIFICATION",
+    "CTC",
+)
 
 
 def from_timm(name: str, dtype: torch.dtype | None, backward: bool) -> Built:
@@ -109,7 +118,9 @@ def _architecture(transformers: Any, config: Any) -> Any:
 def _inputs(model: Any, accepted: Any) -> list[Input]:
     config, main = model.config, model.main_input_name
     encoder = getattr(config, "encoder", None) or config
-    paired = "return_loss" in accepted  # as in CLIP, where neither tower's input is optional
+    # A model whose images stand in for tokens of the text runs on text alone. Others, such as CLIP, need both.
+    has_image_tokens = main == "input_ids" and any("image_token" in key for key in vars(config))
+    paired = "input_ids" in accepted and "pixel_values" in accepted and not has_image_tokens
     inputs = []
     if main == "input_ids" or paired:
         tokens = _tokens("seq", getattr(config, "text_config", None) or encoder)
@@ -138,8 +149,13 @@ def _image(config: Any) -> str:
     size = getattr(config, "image_size", None)
     height, width = size if isinstance(size, (list, tuple)) else (size or 224, size or 224)
     frames = f"{config.num_frames} " if getattr(config, "num_frames", None) else ""
-    # A model of patches has positions for one size of image.
-    image = f"{height} {width}" if size and hasattr(config, "patch_size") else f"h={height} w={width}"
+    # A transformer on patches has positions for one size of image.
+    has_patches = hasattr(config, "patch_size") or hasattr(config, "tubelet_size")
+    image = (
+        f"{height} {width}"
+        if size and has_patches and hasattr(config, "num_attention_heads")
+        else f"h={height} w={width}"
+    )
     return f"batch=2 {frames}{getattr(config, 'num_channels', 3)} {image}"
 
 
@@ -150,7 +166,7 @@ def _audio(config: Any, name: str) -> str:
     if bins and hasattr(config, "max_source_positions"):
         return f"batch=2 {bins} {2 * config.max_source_positions}"
     if name == "input_values":
-        return "batch=2 samples=16000"
+        return f"batch=2 {getattr(config, 'audio_channels', '')} samples=16000"
     width = (
         bins or getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
     )

@@ -39,6 +39,8 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     try:
         whole = _load(options) if _is_saved(options.model) else _trace(options, {})
     except TraceError as error:
+        if options.model.startswith(LIBRARIES) and not options.input:
+            error.details.append("the inputs were chosen from the config; --input replaces them")
         if error.partial is not None and not isinstance(error, SpecError):
             _show_partial(error.partial, options, out, err)
         raise

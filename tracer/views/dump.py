@@ -11,7 +11,6 @@ from torch import fx
 
 from shapetrace.analysis.cost import Cost, Share
 from shapetrace.capture.recording import Guard, Recording, Source, Symbol
-from shapetrace.capture.state import collector_paused
 from shapetrace.dims import Dim, Expr
 from shapetrace.meta import TensorMeta, dense_strides
 from shapetrace.views.names import dtype_name, object_text, portable, portable_file, target_text
@@ -26,7 +25,6 @@ _SAFE = 2**53 - 1
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-@collector_paused()
 def to_document(recording: Recording, cost: Cost | None) -> Json:
     return _Writer(recording).document(cost)
 

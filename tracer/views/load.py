@@ -13,7 +13,6 @@ from torch import fx
 
 from shapetrace.analysis.cost import Block, Cost, Share
 from shapetrace.capture.recording import Assumption, Guard, Recording, RuleUsed, Saved, Source, Symbol, Weight
-from shapetrace.capture.state import collector_paused
 from shapetrace.dims import Condition, Dim, Expr, parse, parse_condition, symbol
 from shapetrace.meta import CPU, CUDA, TensorMeta
 from shapetrace.views.conform import excerpt
@@ -31,7 +30,6 @@ _T = TypeVar("_T")
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-@collector_paused()
 def read(path: str | os.PathLike[str]) -> tuple[Recording, Cost | None]:
     document = read_document(path)
     reader = _Reader(document)
