@@ -25,7 +25,7 @@ def training_step(config: LlamaConfig, *, checkpointing: bool, adapters: bool) -
         if adapters:
             model = get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
     ids = spec("batch seq", torch.long)
-    inputs = {"input_ids": ids, "labels": ids}
+    inputs = {"input_ids": ids, "attention_mask": ids, "labels": ids}
     return trace(model.train(), inputs, backward=True, device="cuda", optimizer=torch.optim.AdamW)
 
 

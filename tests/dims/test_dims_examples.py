@@ -174,6 +174,10 @@ UNET = "h//16 >= 1; 2*(h//16) == h//8; 2*(h//8) == h//4; 2*(h//4) == h//2; 2*(h/
         ),
         ("h >= 2; h >= 8; h >= 4; h <= 64 and w >= 3", {"h >= 8": 1, "h <= 64": 3, "w >= 3": 3}),
         ("seq >= 5; batch >= 2; seq <= 5; seq <= batch + 9", {"batch >= 2": 1, "seq == 5": 2}),
+        (
+            "batch*h*w >= 2; batch*((h+1)//2)*((w+1)//2) >= 2; batch*((h+31)//32)*((w+31)//32) >= 2",
+            {"batch*((h + 31)//32)*((w + 31)//32) >= 2": 2},
+        ),
         ("a <= b; b <= n; a <= n", {"a <= b": 0, "b <= n": 1}),
     ],
 )
@@ -284,6 +288,13 @@ def test_formulas_stay_small_through_strided_layers():
     for _ in range(50):
         size = (size + 2 - 3) // 2 + 1
     assert str(size) == f"(h + {2**50 - 1})//{2**50}"
+
+
+def test_padding_to_even_and_halving_stays_one_division():
+    size = h // 4
+    for _ in range(3):
+        size = (size + size % 2) // 2
+    assert str(size) == "(h + 28)//32"
 
 
 def test_long_sums_and_maxima():

@@ -87,13 +87,18 @@ def cost_of(recording: Recording) -> Cost:
         by_node=by_node,
         steps=steps,
         blocks=blocks,
-        notes=list(dict.fromkeys([*worst.notes(), *timeline.notes, *notes])),
+        notes=list(dict.fromkeys([*worst.notes(), *map(_sentence, timeline.notes), *notes])),
         example={
             name: symbol.example
             for name, symbol in recording.symbols.items()
             if symbol.example is not None and symbol.origin in ("input", "sizes")
         },
     )
+
+
+def _sentence(note: str) -> str:
+    """A note may start with the name of an op, which keeps its case."""
+    return (note.replace("the ", "The ", 1) if note.startswith("the ") else note).removesuffix(".") + "."
 
 
 def _blocks(timeline: Timeline, worst: Worst) -> list[Block]:

@@ -60,4 +60,5 @@ def largest(cost: Cost, recording: Recording, symbol: str, sizes: Mapping[str, i
         raise GuardError(f"no {symbol} satisfies {' and '.join(map(str, guards))}")
     needed = evaluate(peak, {symbol: least})
     amount = f"{needed / 2**30:.1f} GiB" if needed >= 2**30 else f"{needed:,} bytes"
-    raise ValueError(f"no {symbol} fits in {memory}: the peak at {symbol}={least} is already {amount}")
+    floor = ", the least that the trace's guards allow," if least > 1 else ""
+    raise ValueError(f"no {symbol} fits in {memory}: the peak at {symbol}={least}{floor} is already {amount}")

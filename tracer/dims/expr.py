@@ -83,6 +83,8 @@ class Expr:
         return NotImplemented
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is Expr and len(other.terms) == 2 and terms_of(self)[0] in other.terms and other is self % 2:
+            return 2 * ((self + 1) // 2)  # padded to even: as 2*x - 2*(x//2), its half would be no single division
         return add(self, other) if type(other) in _OPERANDS else NotImplemented
 
     __radd__ = __add__

@@ -101,9 +101,15 @@ def _common(expr: Expr) -> tuple[int, Monomial, Dim]:
     return number, shared, split(expr, shared, number)[0]
 
 
+def may_factor(expr: Expr) -> bool:
+    """A quick test: in a product of sums, every atom is multiplied by another somewhere."""
+    multiplied = {factor for monomial, _ in expr.terms if len(monomial) > 1 for factor in monomial}
+    return len(expr.terms) > 1 and all(monomial[0] in multiplied for monomial, _ in expr.terms)
+
+
 def _likely_factors(expr: Expr) -> list[Expr]:
     """Sums that may divide `expr`, whatever its constant. It is a guess, which division checks."""
-    if len(expr.terms) < 2 or len(expr.terms) > _MOST_TERMS or len(expr.terms[0][0]) < 2:
+    if len(expr.terms) > _MOST_TERMS or not may_factor(expr):
         return []
     found: list[Expr] = []
     for variable in dict.fromkeys(expr.terms[0][0]):

@@ -17,14 +17,16 @@ from shapetrace.dims.expr import (
     SYMBOL,
     Dim,
     Expr,
+    Monomial,
     all_terms,
     atom,
     atoms_of,
     by_order,
     from_terms,
+    join,
     terms_of,
 )
-from shapetrace.dims.polynomials import divide_exactly, factors, product_offset, split
+from shapetrace.dims.polynomials import divide_exactly, factors, may_factor, product_offset, split, without
 
 _MOST_TERMS = 24  # in which to look for remainders
 
@@ -50,6 +52,17 @@ def _remainders_with(floor: Expr, others: list[Expr]) -> Iterator[tuple[Dim, Dim
                 yield top // step, bottom // step
 
 
+def _may_cancel(coefficients: dict[Monomial, int], floor: Expr, x: Dim, modulus: Dim) -> bool:
+    """A quick look for a multiple of `floor` beside the like multiple of `x`, with the other sign."""
+    if not isinstance(x, Expr) or isinstance(modulus, Expr):
+        return True
+    for monomial, coefficient in coefficients.items():
+        rest = without(monomial, (floor,))
+        if rest is not None and any(coefficients.get(join(rest, part), 0) * coefficient < 0 for part, _ in terms_of(x)):
+            return True
+    return False
+
+
 def _with_remainders(dim: Dim) -> Dim:
     """The same value with `x - c*(x//c)` as one atom, wherever that saves a term."""
     if not isinstance(dim, Expr) or not 2 <= len(dim.terms) <= _MOST_TERMS:
@@ -57,9 +70,12 @@ def _with_remainders(dim: Dim) -> Dim:
     floors = sorted((factor for factor in atoms_of(dim) if factor.kind == FLOOR), key=by_order, reverse=True)
     if len({coefficient > 0 for _, coefficient in dim.terms}) == 1:
         return dim
+    coefficients = dict(dim.terms)
     for floor in floors:
         options = []
         for x, modulus in _remainders_with(floor, floors):
+            if not _may_cancel(coefficients, floor, x, modulus):
+                continue
             remainder = x % modulus
             unit = split(remainder, (floor,))[0]
             times = None if unit == 0 else divide_exactly(split(dim, (floor,))[0], unit)
@@ -73,8 +89,8 @@ def _with_remainders(dim: Dim) -> Dim:
 
 def _as_product(expr: Expr) -> tuple[int, tuple[Expr, ...], int] | None:
     """A number, several factors and a constant to add, if the sum can be written so."""
-    if len(expr.terms) > 1:
-        for offset in (0, product_offset(expr)):
+    if may_factor(expr):
+        for offset in dict.fromkeys((0, product_offset(expr))):
             rest = expr - offset
             assert isinstance(rest, Expr)
             number, parts = factors(rest)

@@ -15,6 +15,7 @@ from shapetrace.dims.expr import (
     SYMBOL,
     Dim,
     Expr,
+    Monomial,
     atoms_of,
     from_terms,
     terms_of,
@@ -129,6 +130,11 @@ class Prover:
             best = max(best, self._from_corner(dim))
             if best >= goal:
                 return best
+        if len(dim.terms) == 1 and dim.terms[0][1] == 1 and not used:
+            least = self._from_smaller_product(dim.terms[0][0])
+            best = best if least == -inf else max(best, least + dim.const)
+            if best >= goal:
+                return best
         atoms = sorted(atoms_of(dim), key=lambda factor: (-factor.order[0], len(self._relations.get(factor, ()))))
         for fact, scale, rest in self._cancellations(dim, atoms, used):
             found = self._lowest(rest, (goal - 1) * scale + 1, (*used, fact))
@@ -151,6 +157,25 @@ class Prover:
             return (0, high if high == inf else high - low) if factor in starts else (low, high)
 
         return sum_range(shifted_terms(expr, starts).items(), 0, distance)[0]
+
+    def _from_smaller_product(self, monomial: Monomial) -> float:
+        """A lower bound from a product whose factors are each no larger, as a deeper feature map's area is."""
+        best = -inf
+        if all(self.interval(factor)[0] >= 1 for factor in monomial):
+            for fact in {fact for facts in self._relations.values() for fact in facts[-_STEPS:]}:
+                (smaller, weight), *others = terms_of(fact)
+                if not others and weight == 1 and -fact.const > best and self._covers(monomial, smaller):
+                    best = -fact.const
+        return best
+
+    def _covers(self, larger: Monomial, smaller: Monomial) -> bool:
+        left = list(larger)
+        for factor in smaller:
+            match = next((each for each in left if each.symbols == factor.symbols and nonnegative(each - factor)), None)
+            if match is None or self.interval(factor)[0] < 0:
+                return False
+            left.remove(match)
+        return True
 
     def _cancellations(self, expr: Expr, atoms: list[Expr], used: tuple[Expr, ...]) -> Iterator[tuple[Expr, int, Dim]]:
         """`(fact, scale, rest)` with `scale*expr >= rest`, where a multiple of the fact has cancelled a term."""
