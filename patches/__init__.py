@@ -11,6 +11,7 @@ from shapetrace.patches import (  # noqa: F401
     indexing,
     joins,
     layers,
+    matrices,
     pointwise,
     reductions,
     reshapes,

@@ -18,6 +18,7 @@ from shapetrace.meta import (
     register,
     resolve_device,
 )
+from shapetrace.patches import views
 from shapetrace.patches.arguments import Rule, is_tensor, require_broadcast, written
 from shapetrace.patches.blends import require_filler
 from shapetrace.patches.dtypes import HALVES, as_dtype
@@ -49,6 +50,20 @@ def on(device: Any, tensor: TensorMeta) -> TensorMeta:
 @register(*spellings("clone clone.default lift_fresh_copy.default"))
 def clone(input: TensorMeta, *, memory_format: Any = None) -> TensorMeta:
     return like(input, memory_format=memory_format)
+
+
+def view_copy(view: Rule) -> Rule:
+    """The rule for ``permute_copy``, given the one for ``permute``."""
+
+    def copy(*args: Any, **kwargs: Any) -> TensorMeta:
+        result = view(*args, **kwargs)
+        return result if result is NotImplemented else TensorMeta(result.shape, result.dtype)
+
+    return copy
+
+
+for _view in (views.diagonal, views.expand, views.narrow, views.permute, views.unfold):
+    register(*spellings(overloads(f"{_view.__name__}_copy")))(view_copy(_view))
 
 
 @register(Tensor.contiguous)

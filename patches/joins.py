@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from shapetrace.dims import Dim, eq, ge, total
+from shapetrace.dims import eq, ge, total
 from shapetrace.meta import (
     CUDA,
     TensorMeta,
     data_size,
-    dense_strides,
     refuse,
     register,
     require,
@@ -35,7 +34,7 @@ from shapetrace.patches.arguments import (
 from shapetrace.patches.dtypes import INDICES, promote, require_dtype
 from shapetrace.patches.layout import in_format, like, suggested_format
 from shapetrace.patches.reshapes import view_strides
-from shapetrace.patches.spellings import overloads, spellings, with_in_place
+from shapetrace.patches.spellings import overloads, spellings
 from shapetrace.patches.views import unsqueeze
 
 
@@ -162,13 +161,6 @@ def flip(input: TensorMeta, *spread: Any, dims: Any = None) -> TensorMeta:
     return like(input)
 
 
-@with_in_place(overloads("tril triu"))
-def triangle(input: TensorMeta, diagonal: Any = 0) -> TensorMeta:
-    if input.ndim < 2:
-        refuse("needs a matrix or a batch of matrices, got a {}-D tensor", input.ndim)
-    return TensorMeta(input.shape, input.dtype)
-
-
 @register(torch.meshgrid)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[TensorMeta, ...]:
     if len(tensors) == 1 and is_list(tensors[0]):
@@ -197,5 +189,4 @@ def kron(input: TensorMeta, other: TensorMeta) -> TensorMeta:
     first, second = ((1,) * (rank - tensor.ndim) + tensor.shape for tensor in (input, other))
     if not (input.is_contiguous() and other.is_contiguous() and input.shape and other.shape):
         return NotImplemented
-    shape: list[Dim] = [a * b for a, b in zip(first, second)]
-    return TensorMeta(shape, promote(input.dtype, other.dtype), dense_strides(shape))
+    return TensorMeta([a * b for a, b in zip(first, second)], promote(input.dtype, other.dtype))

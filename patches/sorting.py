@@ -8,7 +8,18 @@ import torch
 from torch import return_types
 
 from shapetrace.dims import ge, gt, le
-from shapetrace.meta import CUDA, TensorMeta, refuse, register, require, require_rank, require_shape, wrap_axis
+from shapetrace.meta import (
+    CUDA,
+    TensorMeta,
+    refuse,
+    register,
+    require,
+    require_equal,
+    require_rank,
+    require_shape,
+    same_dtype,
+    wrap_axis,
+)
 from shapetrace.patches.arguments import is_tensor, replaced, size_at
 from shapetrace.patches.dtypes import FLOATS, ORDERED, REALS, require_dtype, result_type, supported
 from shapetrace.patches.layout import like
@@ -96,3 +107,35 @@ def histc(input: TensorMeta, bins: Any = 100, min: Any = 0, max: Any = 0) -> Ten
     if isinstance(min, (int, float)) and isinstance(max, (int, float)) and min > max:
         refuse("needs a min of at most the max, got {} and {}", min, max)
     return TensorMeta((bins,), supported(input.dtype, REALS if input.device == CUDA else FLOATS))
+
+
+def _histogram_edges(input: TensorMeta, bins: Any) -> list[TensorMeta]:
+    """The edges along each axis, given a count of bins or the edges themselves."""
+    edges = [each if is_tensor(each) else TensorMeta((each + 1,), input.dtype) for each in bins]
+    for each in edges:
+        require_rank(1, bins=each)
+        require(gt(each.shape[0], 1), "needs at least 1 bin, got {}", each.shape[0] - 1)
+    return [TensorMeta(each.shape, supported(same_dtype(input, each), FLOATS)) for each in edges]
+
+
+@register("aten.histogram.bin_ct", "aten.histogram.bins_tensor")
+def histogram(input: TensorMeta, bins: Any = 100, **options: Any) -> tuple[TensorMeta, TensorMeta]:
+    if options.get("weight") is not None:
+        require_shape(options["weight"], input.shape, "weights")
+    (edges,) = _histogram_edges(input, [bins])
+    return TensorMeta((edges.shape[0] - 1,), input.dtype), edges
+
+
+@register("aten._histogramdd_bin_edges.default")
+def histogramdd_edges(input: TensorMeta, bins: Any, **options: Any) -> list[TensorMeta]:
+    if input.ndim < 2:
+        refuse("needs at least 2 dimensions, got {}", input.ndim)
+    require_equal(input.shape[-1], len(bins), "numbers of coordinates and of bins")
+    if options.get("weight") is not None:
+        require_shape(options["weight"], input.shape[:-1], "weights")
+    return _histogram_edges(input, bins)
+
+
+@register("aten._histogramdd_from_bin_cts.default", "aten._histogramdd_from_bin_tensors.default")
+def histogramdd(input: TensorMeta, bins: Any, **options: Any) -> TensorMeta:
+    return TensorMeta([edges.shape[0] - 1 for edges in histogramdd_edges(input, bins, **options)], input.dtype)

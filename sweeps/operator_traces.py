@@ -22,7 +22,8 @@ NOT_METADATA = re.compile(
     "|invalid max index|invalid max_index|found an invalid|offsets\\[|[Pp]ivots|var has negative|negative entry"
     "|out of range: |idx to be|to have value at most|repeats can not be negative|allocated size does not match"
     "|Invalid output_size|should be in the range|elements of std|lengths to sum"
-    "|leaf Variable|not differentiable",
+    "|leaf Variable|not differentiable|target.* out of range|select\\(\\): index|segment_length|rows of lengths|is zero and"
+    "|cannot be converted to type int64_t",
     re.IGNORECASE,
 )
 
@@ -95,7 +96,8 @@ def at_own_sizes(sample: Sample, real: list[torch.Tensor]) -> Verdict:
 def on_bad_input(sample: Sample) -> Verdict:
     """A sample that the kernel refuses must not trace."""
     error = run(sample, sample.tensors)
-    if not isinstance(error, Exception) or NOT_METADATA.search(str(error)):
+    # In a trace, a meta tensor stands for one on the traced device.
+    if not isinstance(error, Exception) or NOT_METADATA.search(str(error)) or any(t.is_meta for t in sample.tensors):
         return "untold", ""
     traced = _try_trace(sample, sample.tensors)
     if not isinstance(traced, Trace):

@@ -44,6 +44,8 @@ VERDICTS = {
     "accepts": "the real op refuses, and our rule does not",
     "wrong": "a false shape or dtype; for our rules, also false strides or aliasing",
 }
+# These real kernels crash on resized samples: on a window that holds only padding, and on offsets out of order.
+_OWN_SIZES_ONLY = {"max_pool2d_with_indices_backward", "nn.functional.embedding_bag"}
 _KEPT = 3  # examples of each verdict, for each op and check
 
 
@@ -115,6 +117,8 @@ def _check_errors(samples: list[Sample], tally: Tally) -> None:
 
 
 def sweep_op(op: Any, tally: Tally, checks: list[str], most: int | None) -> None:
+    if op.name in _OWN_SIZES_ONLY:
+        checks = [check for check in checks if check != "other"]
     for dtype in (dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")):
         for given in _spread(op.sample_inputs("cpu", dtype), most):
             args = (given.input, *given.args)
