@@ -68,9 +68,9 @@ def validate(
     True
     >>> validate(t, sizes=[{"batch": 1}, {"batch": 8, "h": 320}])
 
-    ``device`` is the traced one by default. ``sizes`` is a mapping or a list of them, where a symbol left out stays near
-    its example; the default is the example, larger sizes and smaller ones. Calls run one at a time, on invented data,
-    and one whose tensors need more than ``memory`` is skipped.
+    ``device`` is the traced one by default. ``sizes`` is a mapping or a list of them, where a symbol left out stays
+    near its example; the default is the example, larger sizes and smaller ones. Calls run one at a time, on invented
+    data, and one whose tensors need more than ``memory`` is skipped.
     """
     from shapetrace.analysis import validation
     from shapetrace.analysis.fitting import bytes_in

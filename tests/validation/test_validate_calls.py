@@ -37,6 +37,11 @@ def packed(x):
     return rnn.pad_packed_sequence(rnn.pack_padded_sequence(x, lengths))[0]
 
 
+class PackedLSTM(nn.LSTM):
+    def forward(self, x, lengths):
+        return super().forward(rnn.pack_padded_sequence(x, lengths))[0].data
+
+
 PICKY = {
     "indices": (lambda x, i: x[i] + x.gather(1, i[:, None]) + F.embedding(i, x), (X, IDS)),
     "classes": (F.cross_entropy, (X, IDS)),
@@ -53,6 +58,7 @@ PICKY = {
     "a float of a size": (lambda x: x * x.shape[1] ** -0.5 + torch.arange(x.shape[1]), X),
     "no_grad": (lambda x: x + torch.no_grad()(torch.sin)(x), X),
     "a workspace": (nn.LSTM(6, 3), spec("n=4 2 6")),
+    "segments": (lambda x, i: torch.segment_reduce(x, "sum", lengths=i), (X, IDS)),
     "a packed sequence": (packed, spec("5 n=4 3", requires_grad=True)),
 }
 
@@ -61,6 +67,12 @@ PICKY = {
 def test_kernels_get_data_that_they_accept(name):
     report = validate(trace(*PICKY[name], backward=True))
     assert report.ok and not report.skipped and any(each.phase == "backward" for each in report.checked), report
+
+
+def test_an_rnn_gets_batch_sizes_that_fit_its_state():
+    t = trace(PackedLSTM(3, 2), (spec("seq n _", like=torch.rand(5, 3, 3)), spec("n", like=torch.tensor([5, 3, 2]))))
+    report = validate(t)
+    assert report.ok and not report.skipped and "lstm" in {each.op for each in report.checked}, report
 
 
 def test_a_repeated_call_runs_once():
@@ -91,6 +103,13 @@ def test_sizes_given_to_at_stay():
     report = validate(training().at(batch=5, h=7))
     assert report.ok and {(sizes["batch"], sizes["h"]) for sizes in report.sizes} == {(5, 7)}
     assert len({sizes["w"] for sizes in report.sizes}) == 3
+
+
+def test_a_size_that_data_decides_is_held_to_its_bounds_and_not_to_a_given_value():
+    t = trace(lambda x, mask: x[mask].exp(), (X, MASK))
+    assert validate(t.at({t.outputs[0].shape[0]: 5, "n": 3})).ok
+    with pytest.raises(ValueError, match="is decided by data"):
+        validate(t, sizes={t.outputs[0].shape[0]: 5})
 
 
 def test_a_call_that_is_too_large_is_listed():
@@ -159,6 +178,7 @@ def test_a_loaded_trace_is_refused(tmp_path):
         ({"sizes": []}, TypeError, "sizes must be a mapping"),
         ({"sizes": {"k": 3}}, ValueError, "'k'"),
         ({"sizes": [{"n": 2}, {"n": 3}]}, GuardError, "n % 2 == 0"),
+        ({"sizes": {"n": 2.5}}, ValueError, "whole number"),
         ({"memory": "lots"}, ValueError, "memory must be"),
     ],
 )

@@ -32,6 +32,7 @@ _DEVICE_WORDS = (
     *("cudnn", "mkldnn", "attention", "native_batch_norm", "native_layer_norm", "native_group_norm", "fused_"),
     *("_embedding_bag", "log_sigmoid_"),
 )
+_NAME_A_DEVICE = ("cpu", "cuda", "_pack_padded_sequence", "_pad_packed_sequence")  # lengths stay on the CPU
 
 
 def depends_on_device(op: str) -> bool:
@@ -221,6 +222,8 @@ class _Run:
         fresh = _symbols(call.result) - used - values.inputs
         reason = values.choose(used)
         if reason is None:
+            if rows := inputs.packed_rows(short_name(call.target), arguments):
+                values = values.preferring(*rows)
             try:
                 arguments = _at(arguments, values.known)
             except (ArithmeticError, ValueError) as error:
@@ -230,7 +233,7 @@ class _Run:
         text = _text(arguments)
         layouts = _layouts([arguments, call.result], values.known)
         # A call that decides a size runs in every pass, since later calls need that size.
-        key = (call.target, task.modes, task.below_autograd, text, layouts, general, id(values) if fresh else None)
+        key = (call.target, task.modes, task.below_autograd, text, layouts, general, values.trial if fresh else None)
         key = (*key, call if "<" in text else None)
         if key in self.done:
             return
@@ -249,9 +252,12 @@ class _Run:
 
     def _foreign(self, call: Call) -> str | None:
         traced, kind = self.kernels.traced, self.kernels.device.type
-        if traced != kind and (call.modes.cpu_autocast or call.modes.cuda_autocast):
+        if traced == kind:
+            return None
+        if call.modes.cpu_autocast or call.modes.cuda_autocast:
             return f"autocast on {traced} differs from autocast on {kind}"
-        if traced != kind and depends_on_device(short_name(call.target)):
+        name = short_name(call.target)
+        if depends_on_device(name) or name in _NAME_A_DEVICE or inputs.packed_rows(name, call.args):
             return f"the op differs between {traced} and {kind}"
         return None
 
@@ -290,7 +296,10 @@ class _Run:
         message = f"{type(errors[0]).__name__}: {str(errors[0]).strip().partition(chr(10))[0]}"
         if isinstance(errors[0], (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in message:
             raise _Skip("too large: the device ran out of memory")
-        if isinstance(errors[0], torch.linalg.LinAlgError) or not _symbols(task.call.args) <= values.inputs:
+        if (
+            isinstance(errors[0], (torch.linalg.LinAlgError, inputs.NoValidData))
+            or not _symbols([task.call.args, task.call.kwargs]) <= values.inputs
+        ):
             raise _Skip(f"the call refused the invented data ({message})")
         return [Difference("", "error", _text(([task.call.result], {})), message)]
 

@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shapetrace.dims import Dim
 from shapetrace.meta import TensorMeta, metas_in
 
 _MOST_RANDOM = 1 << 20  # elements: more take longer to draw than most kernels take to run
 _MOST_COUNTS = 4
+_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class NoValidData(Exception):
+    """No data of these sizes suits the op."""
 
 
 class Filling(NamedTuple):
@@ -103,9 +109,29 @@ def _counts(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
 
 
 def _batch_sizes(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
-    """The second tensor of a packed sequence counts the rows of the first."""
-    if len(tensors) > 1 and tensors[1].dtype is torch.int64 and tensors[1].numel():
-        _spread(tensors[1], len(tensors[0]))
+    """The second tensor of a packed sequence counts the rows of the first. Kernels write past their states if not."""
+    if tensors[1].dtype is not torch.int64:
+        return
+    rows, steps = len(tensors[0]), len(tensors[1])
+    batch = tensors[2].shape[1] if len(tensors) > 2 else -(-rows // max(steps, 1))
+    if not steps or not batch + steps - 1 <= rows <= batch * steps:
+        raise NoValidData(f"no packed sequence has {rows} rows in {steps} steps, for a batch of {batch}")
+    tensors[1][0] = batch
+    if steps > 1:
+        _spread(tensors[1][1:], rows - batch)
+
+
+def packed_rows(op: str, arguments: Any) -> tuple[Dim, Dim] | None:
+    """For an RNN on a packed sequence: its number of rows, and the number that fills every step."""
+    metas = list(metas_in(arguments))
+    if op not in _RNNS or metas[1].dtype is not torch.int64:
+        return None
+    return metas[0].shape[0], metas[1].shape[0] * metas[2].shape[1]
+
+
+def _segments(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
+    if (lengths := kwargs.get("lengths")) is not None:
+        lengths.zero_()[..., :1] = tensors[0].shape[lengths.ndim - 1]
 
 
 def _spread(counts: torch.Tensor, total: int) -> None:
@@ -120,7 +146,8 @@ def _true(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
 
 _SPECIAL = {
     **dict.fromkeys(["cholesky", "linalg_cholesky", "linalg_cholesky_ex"], _positive_definite),
-    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence"], _batch_sizes),
+    **dict.fromkeys([*_RNNS, "_pad_packed_sequence"], _batch_sizes),
     **dict.fromkeys(["_assert", "_assert_async"], _true),
     "repeat_interleave": _counts,
+    "segment_reduce": _segments,
 }

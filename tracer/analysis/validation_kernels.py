@@ -18,8 +18,11 @@ from shapetrace.meta import TensorMeta, target_name
 
 
 def short_name(target: Any) -> str:
-    """ "cat" for ``torch.cat`` and for ``aten.cat.default``."""
-    return str(target).split(".")[1] if isinstance(target, OPS) else target_name(target)
+    """The name that ``torch.cat`` and ``aten.cat.default`` share. A user's code has none, whatever it is called."""
+    if isinstance(target, OPS):
+        space, name, *_ = str(target).split(".")
+        return name if space == "aten" else ""
+    return "" if isinstance(target, nn.Module) else target_name(target)
 
 
 def weights_of(target: Any) -> list[torch.Tensor]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from shapetrace import dims
 from shapetrace.capture.recording import Recording
-from shapetrace.dims import Condition
+from shapetrace.dims import Condition, Dim, Expr
 
 _SMALL = 33  # so that a trace with a huge example still has sizes that fit in memory
 
@@ -88,6 +89,7 @@ class Values:
 
     def __init__(self, recording: Recording, sizes: Mapping[str, int], inputs: frozenset[str] = frozenset()) -> None:
         self.symbols = recording.symbols
+        self.trial = tuple(sizes.items())
         self.inputs = inputs.union(sizes)
         self.known = {**recording.sizes, **sizes}
         self.seen: dict[str, int] = {}
@@ -99,6 +101,14 @@ class Values:
         symbol = self.symbols[name]
         lower = True if symbol.lower is None else dims.ge(symbol.formula, symbol.lower)
         return [lower, True if symbol.upper is None else dims.le(symbol.formula, symbol.upper)]
+
+    def preferring(self, size: Dim, value: Dim) -> Values:
+        """The values for one call, in which a size that data decides is this value, if the trace allows that."""
+        if not isinstance(size, Expr) or size.name is None or size.name in self.inputs:
+            return self
+        changed = copy.copy(self)
+        changed.known = {**self.known, size.name: dims.evaluate(value, self.known)}
+        return changed if holds(self.conditions, changed.known) else self
 
     def learn(self, name: str, value: int) -> None:
         self.seen[name] = max(value, self.seen.get(name, value))

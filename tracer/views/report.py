@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from shapetrace.views.amounts import sizes_text
 from shapetrace.views.terminal import Tidy, paragraph, plain
 
 _MOST_ROWS = 20
+_LONGEST_ARGUMENTS = 240
 _ROUTES = ("python", "extension", "torch.ops")
 
 
@@ -79,7 +81,8 @@ def _mismatches(mismatches: list[Mismatch]) -> Table:
         faults.setdefault((each.phase, each.node, each.op, each.output, each.field), each)
     table = _table("mismatch at", "call", "in", "predicted", "real", lines=True)
     for each in list(faults.values())[:_MOST_ROWS]:
-        call = _lines(f"{each.op}({each.arguments})", f"rule {each.rule}, by {each.route}", sizes_text(each.sizes))
+        arguments = textwrap.shorten(each.arguments, _LONGEST_ARGUMENTS, placeholder=" …")
+        call = _lines(f"{each.op}({arguments})", f"rule {each.rule}, by {each.route}", sizes_text(each.sizes))
         what = _lines(each.field, each.output and f"of {each.output}")
         table.add_row(_where(each), call, what, plain(each.predicted, "red"), plain(each.real, "green"))
     return _cut(table, len(faults), "mismatches")
