@@ -38,7 +38,7 @@ Maybe = TensorMeta | None
 
 _HEADS_INSIDE = (3, 1, 2, 0)
 # From this release on, 3-D inputs get a batch and reach the fused kernels, and so does one shared key head on the CPU.
-_FUSES_MORE = torch.__version__ >= "2.14"
+_FUSES_MORE = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 
 
 def _output_shape(query: TensorMeta, key: TensorMeta, value: TensorMeta, mask: Maybe, grouped: bool) -> Shape:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import Dim, eq, product
+from shapetrace.dims import Dim, eq, le, product
 from shapetrace.meta import (
     CUDA,
     Shape,
@@ -24,7 +24,7 @@ from shapetrace.meta import (
     require_shape,
     same_dtype,
 )
-from shapetrace.patches.arguments import require_broadcast
+from shapetrace.patches.arguments import is_list, require_broadcast
 from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype, result_type
 from shapetrace.patches.layout import is_contiguous, like
 from shapetrace.patches.pointwise import elementwise
@@ -199,18 +199,26 @@ def scores_backward(grad_output: TensorMeta, input: TensorMeta, *rest: Any) -> T
     return TensorMeta(input.shape, input.dtype)
 
 
-@register("aten._ctc_loss.Tensor")
+@register("aten._ctc_loss.Tensor", "aten._ctc_loss.default")
 @mixes_devices
 def ctc_loss(
-    log_probs: TensorMeta, targets: TensorMeta, input_lengths: TensorMeta, target_lengths: TensorMeta, *options: Any
+    log_probs: TensorMeta, targets: TensorMeta, input_lengths: Any, target_lengths: Any, *options: Any
 ) -> tuple[TensorMeta, TensorMeta]:
     """The losses, and the forward variables: two for each label of the longest target, and one more."""
     require_rank(3, log_probs=log_probs)
     require_rank((1, 2), targets=targets)
     dtype, (steps, batch, _) = require_dtype(log_probs.dtype, FLOATS - HALVES), log_probs.shape
     for lengths in (input_lengths, target_lengths):
-        require_equal(lengths.numel(), batch, "numbers of lengths and sequences")
-    states = data_size(2 * targets.shape[-1] + 1, 1)
+        require_equal(len(lengths) if is_list(lengths) else lengths.numel(), batch, "numbers of lengths and sequences")
+    room = targets.shape[-1]
+    if is_list(target_lengths):
+        longest = max(target_lengths, default=0)
+        needed = longest if targets.ndim == 2 else sum(target_lengths)
+        for length, size in ((max(input_lengths, default=0), steps), (needed, room)):
+            require(le(length, size), "cannot take a length of {} from a size of {}", length, size)
+        states = 2 * longest + 1
+    else:
+        states = data_size(2 * room + 1, 1)
     return TensorMeta((batch,), dtype), TensorMeta((batch, steps, states), dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import Dim, eq, ne
+from shapetrace.dims import Dim, eq, ne, product
 from shapetrace.meta import (
     CUDA,
     Shape,
@@ -17,6 +17,7 @@ from shapetrace.meta import (
     meta_of,
     register,
     require,
+    require_equal,
     require_shape,
     same_dtype,
 )
@@ -132,6 +133,8 @@ def native_group_norm(
     (group,) = per_axis(group, 1, "number of groups", 1)
     require(eq(channels % group, 0), "cannot split {} channels into {} groups", channels, group)
     require(all(each is None or each.ndim == 1 for each in (weight, bias)), "needs a 1-D weight and bias")
+    require_equal(channels, C, "numbers of channels")
+    require_equal(input.numel(), N * C * HxW, "numbers of elements")
     dtype = parameter_dtype(input, weight, bias, mixes=input.device != CUDA)
     return _group_layout(input), TensorMeta((N, group), dtype), TensorMeta((N, group), dtype)
 
@@ -145,7 +148,10 @@ def group_norm(
     eps: Any = 1e-5,
     cudnn_enabled: bool = True,
 ) -> TensorMeta:
-    return native_group_norm(input, weight, bias, 1, 1, 1, num_groups, eps)[0]
+    channels = require_channels(input)
+    return native_group_norm(input, weight, bias, input.shape[0], channels, product(input.shape[2:]), num_groups, eps)[
+        0
+    ]
 
 
 @register(F.group_norm)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapetrace.dims import Expr, le
+from shapetrace.dims import Expr, le, product
 from shapetrace.meta import (
     CUDA,
     Shape,
@@ -225,6 +225,10 @@ def _register_rarer_pools(axes: int) -> None:
             # The 3-D kernel asks for one more than it needs.
             require(le(count + width + axes - 3, size), "cannot fit {} windows of {} in {}", count, width, size)
         same_dtype(input, random_samples)
+        require_rank(3, random_samples=random_samples)
+        draws, batch = random_samples.shape[0], product(input.shape[: -axes - 1])
+        require(le(batch, draws), "needs random samples for a batch of {}, got {}", batch, draws)
+        require_shape(random_samples, (draws, input.shape[-axes - 1], axes), "random samples")
         return _with_indices(_pooled(input, sizes, FLOATS, keeps_format=False))
 
     @register(f"aten.fractional_max_pool{axes}d_backward.default")

@@ -30,15 +30,15 @@ class Layer:
     def tensors(self, sizes):
         return tuple(operand(text, sizes) for text in self.operands)
 
-    def specs(self, backward):
-        tensors = self.tensors(EXAMPLE)
+    def specs(self, backward, example):
+        tensors = self.tensors(example)
         return tuple(
             spec(text.partition(":")[0].split(), like=tensor.detach(), requires_grad=backward and tensor.requires_grad)
             for text, tensor in zip(self.operands, tensors)
         )
 
-    def trace(self, backward=False, **options):
-        return trace(self.call, self.specs(backward), backward=backward, **options)
+    def trace(self, backward=False, example=EXAMPLE, **options):
+        return trace(self.call, self.specs(backward, example), backward=backward, **options)
 
     def run(self, tensors):
         return copy.deepcopy(self.call)(*tensors)
@@ -96,11 +96,11 @@ def traced_calls(traced, sizes=EXAMPLE):
     return [(str(call.target), [layout_at(meta, sizes) for meta in metas_in(call.result)]) for call in calls]
 
 
-def real_step(layer, sizes):
+def real_step(layer, sizes, autocast=None):
     """The ATen calls of a real training step, and the bytes that autograd keeps beside the weights."""
     call, tensors = copy.deepcopy(layer.call), layer.tensors(sizes)
     weights = [*call.parameters(), *call.buffers()] if isinstance(call, torch.nn.Module) else []
-    saved = []
+    saved, call = [], torch.autocast("cpu", autocast, enabled=autocast is not None)(call)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         output = call(*tensors)
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}
