@@ -129,6 +129,15 @@ def test_a_long_flat_function_is_cut_into_parts(show):
     assert len(reader.titles()) < 70
 
 
+def test_the_ops_of_a_helper_function_fold(show):
+    def wobble(x):
+        return x.sin().cos().tan().exp()
+
+    reader = show(trace(lambda x: wobble(x.abs()).neg(), spec("n")))
+    reader.press("Fold one level")
+    assert reader.titles() == ["x", "abs", "wobble", "neg", "output"]
+
+
 def test_a_function_that_returns_nothing(show):
     assert show(trace(lambda: None, ())).titles() == ["output"]
 

@@ -85,6 +85,11 @@ function section(title, entries, draw = (entry) => entry) {
   );
 }
 
+/** Code that may wrap after a dot or a bracket, and not only in the middle of a name. */
+function breakable(code) {
+  return code.split(/(?<=[.([])/).map((piece) => [piece, html("wbr")]);
+}
+
 function describe(viewer, item) {
   const { entering, leaving } = linksAround(viewer.scene, viewer.boxOf(item));
   const { op } = item;
@@ -98,8 +103,8 @@ function describe(viewer, item) {
     html("dl", {}, facts(viewer, item)),
     tensors("Inputs", carried(entering), false),
     tensors("Outputs", op ? op.tensors : carried(leaving), Boolean(op)),
-    op && opSections(viewer, op),
     section("Cost", costRows(viewer, item)),
+    op && opSections(viewer, op),
     ends(
       "Producers",
       entering.map((link) => link.from),
@@ -126,7 +131,7 @@ function sourceSection(viewer, { node, cause }) {
   const source = viewer.sources.get(node.source ?? cause?.source);
   if (!source) return null;
   const place = html("p", { title: source.file }, `${sourceText(source)}, in ${source.function}`);
-  return section("Source", [place, source.text && html("pre", {}, source.text)]);
+  return section("Source", [place, source.text && html("pre", {}, breakable(source.text))]);
 }
 
 function facts(viewer, item) {
@@ -138,7 +143,7 @@ function facts(viewer, item) {
     const call = `${node.target}(${[...(node.args ?? []).map(argumentText), ...keywords].join(", ")})`;
     pairs.push(
       ["Node", node.name],
-      ["Call", op.kind !== "end" && html("code", {}, clip(call, 400))],
+      ["Call", op.kind !== "end" && html("code", {}, breakable(clip(call, 400)))],
       ["Value", node.value !== undefined && argumentText(node.value)],
       ["Rule", node.rule && `${node.rule.name} (${node.rule.way})`],
     );

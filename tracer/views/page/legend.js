@@ -5,7 +5,7 @@ import { KINDS } from "./kinds.js";
 
 const FONT = "400 11px";
 const ROW = 17;
-const RAMP = { width: 168, steps: 28 };
+const RAMP = { width: 196, steps: 28 };
 
 /** Draws the kinds of op that the scene shows, or with a `metric` the scale up to `most`. */
 export function drawLegend(element, scene, metric, most) {
@@ -21,7 +21,7 @@ export function drawLegend(element, scene, metric, most) {
     [width, y] = [RAMP.width, 46];
   } else {
     const shown = new Set(scene.boxes.map((box) => box.kind));
-    for (const [kind, text] of [...KINDS, ["group", "Other module"]].filter(([kind]) => shown.has(kind))) {
+    for (const [kind, text] of [...KINDS, ["group", "Other group"]].filter(([kind]) => shown.has(kind))) {
       const square = svg("rect", { class: "body", x: 0.5, y: y + 0.5, width: 11, height: 11, rx: 3 });
       row(svg("g", { class: `kind-${kind}` }, square), text);
     }

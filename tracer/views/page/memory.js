@@ -12,7 +12,7 @@ export function mountMemory(viewer, inspector) {
   const [panel, plot] = [byId("memory"), byId("plot")];
   if (!cost?.steps.length) return;
   panel.hidden = false;
-  panel.open = Boolean(backward);
+  panel.open = Boolean(backward) && !matchMedia("(0 < width < 620px)").matches;
   let [memory, cursor] = [null, null];
 
   const stepAt = (event) => {

@@ -66,6 +66,7 @@ export function readOps(dumped, dump, forward = null) {
       kind: outside ? "end" : kindOf(name),
       stack: outside ? [] : [...callers, module, node.op === "call_module" && node.target].filter(Boolean),
       cause,
+      helper: !outside && helperOf(cause ?? node, dump),
       tensors,
       inputs,
       weights: operands.filter((operand) => isWeight(operand, forward)),
@@ -86,6 +87,12 @@ export function readOps(dumped, dump, forward = null) {
     ops.push(op);
   }
   return { ops, byName, nodes, modules, backward: forward !== null };
+}
+
+/** The name of the function that a node's line is in, unless that is a `forward` or the traced function itself. */
+function helperOf({ source }, { sources, name }) {
+  const found = Object.hasOwn(sources, source) ? sources[source].function : name;
+  return found !== name && !/^(_*forward|__call__|<)/.test(found) && found;
 }
 
 function isWeight(node, forward) {

@@ -1,7 +1,7 @@
 // Nests the ops. Every item of the tree covers a run of consecutive ops, `first` to `last`, so folding can never make
 // a cycle: a module that is called at two separate times is two items.
 //
-// An item's `type` is "op", "module", "repeat" (identical blocks, one of them shown) or "part" (a slice of a long list).
+// An item's `type` is "op", "module", "repeat" (identical blocks, one of them shown) or "part" (any other group).
 
 import { plural } from "./format.js";
 import { opName } from "./kinds.js";
@@ -10,6 +10,7 @@ const MAX_CHILDREN = 96; // more than this in one layout would make a fold slow
 const PART_SIZE = 50;
 const MAX_INPUTS = 8;
 const MAX_UNFRAMED = 6;
+const MIN_HELPER_OPS = 4;
 
 export function buildTree(graph, name) {
   const root = { type: "module", path: "", children: [], open: true };
@@ -24,7 +25,7 @@ export function buildTree(graph, name) {
       open.at(-1).children.push(item);
       open.push(item);
     }
-    open.at(-1).children.push({ type: "op", op, first: op.index, last: op.index });
+    open.at(-1).children.push({ type: "op", op, helper: op.helper, first: op.index, last: op.index });
   }
   const signatures = new Map();
   root.children = arrangeChildren(root, (item) => signature(item, graph, signatures));
@@ -53,7 +54,9 @@ function chainOf(op) {
     path,
     called: op.stack.includes(path),
   }));
-  return op.cause ? [...groups, { type: "part", key: `cause ${op.cause.name}`, cause: op.cause }] : groups;
+  return op.cause
+    ? [...groups, { type: "part", key: `cause ${op.cause.name}`, cause: op.cause, helper: op.helper }]
+    : groups;
 }
 
 function group(type, children, more = {}) {
@@ -62,7 +65,7 @@ function group(type, children, more = {}) {
 
 function arrangeChildren(item, signatureOf) {
   const children = item.children.flatMap((child) => simplify(child, signatureOf));
-  return inParts(foldRepeats(children, signatureOf));
+  return inParts(foldRepeats(foldHelpers(children), signatureOf));
 }
 
 /** A group with one child is drawn as that child, and a short `ModuleList` as its members. */
@@ -118,15 +121,30 @@ function foldRepeats(items, signatureOf) {
     a.path !== b.path &&
     a.last - a.first === b.last - b.first &&
     (a.signature ??= signatureOf(a)) === (b.signature ??= signatureOf(b));
-  const folded = [];
-  for (let start = 0, end = 1; start < items.length; start = end++) {
-    while (end < items.length && alike(items[start], items[end])) end++;
-    const members = items.slice(start, end);
+  return runs(items, alike).flatMap((members) => {
     const [first] = members;
-    if (members.length < (first.type === "op" ? 3 : 2)) folded.push(...members);
-    else folded.push(group("repeat", inParts(members), { members, shown: first, path: first.path }));
+    if (members.length < (first.type === "op" ? 3 : 2)) return members;
+    return group("repeat", inParts(members), { members, shown: first, path: first.path });
+  });
+}
+
+/** The ops of a helper function, such as one that builds a mask, fold as a module does. */
+function foldHelpers(items) {
+  const helper = (item) => item.path === undefined && item.helper;
+  return runs(items, (a, b) => helper(a) && helper(a) === helper(b)).flatMap((run) => {
+    if (run.length < MIN_HELPER_OPS || run.length === items.length) return run;
+    return group("part", inParts(run), { title: run[0].helper });
+  });
+}
+
+/** Cuts a list into runs of items that are each like the run's first. */
+function runs(items, alike) {
+  const found = [];
+  for (const item of items) {
+    if (found.length && alike(found.at(-1)[0], item)) found.at(-1).push(item);
+    else found.push([item]);
   }
-  return folded;
+  return found;
 }
 
 /** A path as seen from the module around it. A bare number keeps its container's name: "layer1.0". */
@@ -216,7 +234,7 @@ export function uncover(item) {
   return drawn;
 }
 
-/** Opens the largest groups for as long as about `budget` boxes are drawn. */
+/** Opens the largest groups for as long as about `budget` boxes are drawn, and any that holds nearly everything. */
 export function openFirstView(root, budget) {
   const size = (item) => item.last - item.first;
   for (;;) {
@@ -227,7 +245,7 @@ export function openFirstView(root, budget) {
     // Siblings of one class open together or not at all, so that none seems special.
     const peers = closed.filter((item) => item.parent === largest.parent && item.detail === largest.detail);
     const added = peers.reduce((sum, item) => sum + face(item).children.length, 0);
-    const wrapsAll = peers.length === 1 && shown.length < 8 && size(largest) > 0.8 * size(root);
+    const wrapsAll = peers.length === 1 && !largest.members && size(largest) > 0.8 * size(root);
     if (shown.length + added > budget && !wrapsAll) return;
     for (const item of peers) item.open = true;
   }

@@ -3,11 +3,12 @@
 
 import { grouped } from "./scene.js";
 
-const SWEEPS = 6;
+const SWEEPS = 4;
+const EFFORT = 1500; // cells times starts, so that a small layout gets more tries than a large one
+const MAX_STARTS = 12;
 
 /** Swaps the `x` of cells within their layers, if that leaves fewer crossings. */
 export function untangle(cells, steps) {
-  if (!steps.some(({ upperPort, lowerPort }) => upperPort || lowerPort)) return;
   const layers = grouped(cells, (cell) => cell.layer).sort((a, b) => a[0].layer - b[0].layer);
   const places = layers.map((layer) => layer.sort((a, b) => a.x - b.x).map((cell) => cell.x));
   const gaps = grouped(steps, (step) => step.upper.layer);
@@ -31,12 +32,25 @@ export function untangle(cells, steps) {
 
   layers.forEach(number);
   let fewest = crossings();
-  for (let sweep = 0; sweep < SWEEPS && fewest > 0; sweep++) {
-    if (sweep % 2) for (const layer of layers) sortLayer(layer, above, top);
-    else for (const layer of layers.toReversed()) sortLayer(layer, below, bottom);
-    const count = crossings();
-    if (count >= fewest) continue;
-    fewest = count;
-    layers.forEach((layer, row) => layer.forEach((cell, index) => (cell.x = places[row][index])));
+  // Sweeps settle in the nearest tidy order, so they start again from its mirror image, and then from shuffles.
+  const starts = Math.min(MAX_STARTS, Math.floor(EFFORT / cells.length));
+  const random = seeded();
+  for (let start = 0; start < starts && fewest > 0; start++) {
+    for (const cell of cells) cell.place = start === 0 ? cell.place : start === 1 ? -cell.place : random();
+    for (const layer of layers) number(layer.sort((a, b) => a.place - b.place));
+    for (let sweep = start; sweep < start + SWEEPS && fewest > 0; sweep++) {
+      if (sweep % 2) for (const layer of layers) sortLayer(layer, above, top);
+      else for (const layer of layers.toReversed()) sortLayer(layer, below, bottom);
+      const count = crossings();
+      if (count >= fewest) continue;
+      fewest = count;
+      layers.forEach((layer, row) => layer.forEach((cell, index) => (cell.x = places[row][index])));
+    }
   }
+}
+
+/** The same numbers every time, so that a graph is always drawn the same way. */
+function seeded() {
+  let state = 1;
+  return () => (state = (state * 48271) % 2147483647);
 }
