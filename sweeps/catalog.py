@@ -25,7 +25,7 @@ Entry = tuple[str, Callable[[], Case]]
 
 
 def image_case(model: Any, channels: int, h: int, w: int, inputs: Any = None) -> Case:
-    others = [{"batch": 3, "h": h + step, "w": w + 2 * step} for step in (37, 32, 64, 224)]
+    others = [{"batch": 3, "h": h + step, "w": w + 2 * step} for step in (37, 32, 64, 224, 38)]
     others += [{"batch": 3, "h": h - h // 8, "w": w - w // 16}, {"batch": 3, "h": 2 * h, "w": 2 * w}]
     return Case(model, inputs or (lambda x: x(f"batch {channels} h w")), {"batch": 2, "h": h, "w": w}, others)
 
@@ -89,7 +89,7 @@ def _on_meta(build: Callable[[], Any]) -> Any:
 
 def transformers_models() -> Iterator[Entry]:
     import transformers
-    import transformers.modeling_utils
+    import transformers.models.llama.modeling_llama  # what most models share, imported once for all forks
     from transformers.models.auto import modeling_auto
 
     def build(model_type: str, class_name: str, seq2seq: bool) -> Case:
@@ -114,7 +114,7 @@ def transformers_models() -> Iterator[Entry]:
 
 
 def _is_seq2seq(task: str, name: str) -> bool:
-    return task.startswith("SEQ") or name.endswith("ConditionalGeneration") and task == "MASKED_LM"
+    return task.startswith("SEQ") or (name.endswith("ConditionalGeneration") and task == "MASKED_LM")
 
 
 def _from_default_config(transformers: Any, model_type: str, class_name: str) -> Any:

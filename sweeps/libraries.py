@@ -1,7 +1,7 @@
 """Trace whole model libraries, and check each trace at a second size against a run of the model itself.
 
-    python sweeps/libraries.py                    # everything; a second run goes on where the first stopped
-    python sweeps/libraries.py timm --only 'vit*' --fresh
+python sweeps/libraries.py                    # everything; a second run goes on where the first stopped
+python sweeps/libraries.py timm --only 'vit*' --fresh
 """
 
 import argparse
@@ -11,6 +11,8 @@ import multiprocessing
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -25,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shapetrace import GuardError, Trace, TraceError, trace
+from shapetrace import GuardError, Trace, TraceError, spec, trace
 from shapetrace.capture.boundary import split_inputs
 from shapetrace.capture.structure import walk
 from shapetrace.meta import metas_in
@@ -50,6 +52,8 @@ class IntegersAreReal(TorchDispatchMode):
             kwargs |= {"device": "meta"} if kwargs.get("device") else {}
         elif kwargs.get("device") == torch.device("meta"):
             kwargs["device"] = torch.device("cpu")
+        if "_grouped_mm" in str(op):  # its meta kernel knows only what CUDA accepts
+            return note(self.seen, op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype))
         return note(self.seen, op(*args, **kwargs))
 
 
@@ -58,6 +62,8 @@ class NoteResults(TorchFunctionMode):
         self.seen = seen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.device.__get__:
+            return torch.device("cpu")  # as the trace says: models choose their path by it
         return note(self.seen, func(*args, **(kwargs or {})))
 
 
@@ -73,7 +79,7 @@ def run_for_real(case: Case, sizes: dict[str, int]) -> tuple[list[torch.Tensor],
     seen: set[Any] = set()
     try:
         model = copy.deepcopy(case.model)  # a model may keep a table from one run to the next
-        with torch.no_grad(), IntegersAreReal(seen), NoteResults(seen):
+        with IntegersAreReal(seen), NoteResults(seen):
             output = model(*args, **kwargs)
     except Exception as error:
         return error
@@ -99,7 +105,9 @@ def second_size(case: Case, traced: Trace) -> tuple[str, str]:
     refusal = ""
     for sizes in (*case.others, {**case.example, "batch": 3}):
         last = sizes not in case.others
-        if last and ("batch" not in sizes or (refusal and not isinstance(run_for_real(case, case.others[-1]), Exception))):
+        if last and (
+            "batch" not in sizes or (refusal and not isinstance(run_for_real(case, case.others[-1]), Exception))
+        ):
             break
         try:
             narrow = traced.at(sizes)
@@ -115,6 +123,20 @@ def second_size(case: Case, traced: Trace) -> tuple[str, str]:
         problem = disagreement(narrow, *real, inner=not case.real)
         return ("wrong", f"at {sizes}: {problem}") if problem else ("holds", "batch alone" if last else "")
     return "guarded", refusal
+
+
+def shortened(case: Case) -> tuple[Case, Trace] | None:
+    """A language model without the repeats at the end of its layer lists, which real runs would take minutes over."""
+    if not any("input_ids" in path for path, _ in walk(specs(case))):
+        return None
+    memo: dict[int, Any] = {}
+    for layers in case.model.modules():
+        if type(layers) is torch.nn.ModuleList and len(layers) > 4 and "expert" not in type(layers[0]).__name__.lower():
+            kinds = [tuple(type(each) for each in layer.modules()) for layer in layers]
+            if len(kinds[0]) > 8:
+                memo[id(layers)] = layers[: max(2, *(kinds.index(kind) + 1 for kind in kinds))]
+    short = replace(case, model=copy.deepcopy(case.model, memo))
+    return short, trace(short.model, specs(short))
 
 
 def examine(build: Any, backward: bool = True) -> dict[str, Any]:
@@ -134,7 +156,15 @@ def examine(build: Any, backward: bool = True) -> dict[str, Any]:
     ways = Counter(node.meta["rule"].way for node in traced.graph.nodes if "rule" in node.meta)
     rules = (node.meta.get("rule") for node in traced.graph.nodes)
     result = {"ways": ways, "unpatched": sorted({rule.name for rule in rules if rule and rule.way != "patch"})}
+    with suppress(TraceError):
+        case, traced = shortened(case) or (case, traced)
     result["status"], result["detail"] = second_size(case, traced)
+    if result["status"] == "guarded" and len(case.others) > 2:
+        # Many models branch on being at their training size. Then any other size is the general case.
+        moved = replace(case, example=case.others[0], others=case.others[1:])
+        with suppress(TraceError):
+            status, detail = second_size(moved, trace(case.model, specs(moved)))
+            result |= {"status": status, "detail": detail} if status != "guarded" else {}
     if backward and not case.real:
         try:
             pins = trace(case.model, specs(case), backward=True)._recording.pinned
@@ -170,7 +200,14 @@ def summary(results: dict[str, dict[str, Any]]) -> Table:
         backward = [row["backward"] == "ok" for row in rows.values() if "backward" in row]
         table.add_row(
             library,
-            *map(str, (models, models - count["error"], *(count[each] for each in ("holds", "guarded", "unchecked", "wrong")))),
+            *map(
+                str,
+                (
+                    models,
+                    models - count["error"],
+                    *(count[each] for each in ("holds", "guarded", "unchecked", "wrong")),
+                ),
+            ),
             f"{sum(backward)}/{len(backward)}",
             f"{(ways['patch'] + ways['aten']) / max(ways.total(), 1):.2%}",
         )
@@ -187,7 +224,10 @@ def main() -> int:
     options = parser.parse_args()
     options.results.mkdir(exist_ok=True)
     # Meta kernels and transformers import these on first use: once here is quicker than once a model.
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
+
+    trace(torch.special.airy_ai, spec("n"))
+    torch.ones(2, device="meta").softmax(0)
 
     results = {}
     for library in options.libraries or LIBRARIES:
@@ -197,7 +237,7 @@ def main() -> int:
         entries = list(LIBRARIES[library]())
         for name, build in track(entries, description=library, auto_refresh=False):
             row = rows.get(name)
-            passed = row and row["status"] in ("holds", "unbuilt") and row.get("backward", "ok") == "ok"
+            passed = row and row["status"] in ("holds", "unbuilt", "unrunnable") and row.get("backward", "ok") == "ok"
             if fnmatch(name, options.only) and (row is None or options.fresh or (options.retry and not passed)):
                 rows[name] = {"name": name, **examine_apart(build)}
                 with path.open("a") as file:

@@ -133,7 +133,9 @@ class Trace:
         trace._origin = origin
         return trace
 
-    def largest(self, symbol: str, mapping: Mapping[Any, int] | None = None, /, *, memory: int | str, **sizes: int) -> int:
+    def largest(
+        self, symbol: str, mapping: Mapping[Any, int] | None = None, /, *, memory: int | str, **sizes: int
+    ) -> int:
         """The largest value of one symbol that satisfies the guards and whose peak fits.
 
         >>> t.largest("batch", memory="80GiB", seq=4096)
@@ -214,6 +216,8 @@ def _with_stack_traces(graph: fx.Graph) -> fx.Graph:
     if not getattr(graph, "_has_stack_traces", False):
         for node in graph.nodes:
             if source := node.meta.get("source"):
-                node.stack_trace = f'  File "{source.file}", line {source.line}, in {source.function}\n    {source.text}\n'
+                node.stack_trace = (
+                    f'  File "{source.file}", line {source.line}, in {source.function}\n    {source.text}\n'
+                )
         graph._has_stack_traces = True  # type: ignore[attr-defined]
     return graph

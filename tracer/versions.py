@@ -22,7 +22,9 @@ def require_supported_torch() -> None:
         try:
             _try_a_trace()
         except Exception as error:
-            raise ImportError(f"torch {torch.__version__} has changed what tracing needs ({error}): {advice}") from error
+            raise ImportError(
+                f"torch {torch.__version__} has changed what tracing needs ({error}): {advice}"
+            ) from error
         warnings.warn(f"torch {torch.__version__} is untested: {advice}. Check results with validate.", stacklevel=3)
 
 

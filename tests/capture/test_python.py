@@ -66,13 +66,19 @@ def test_a_tracer_subclass_has_its_hooks_called():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(("leaves", "targets"), [([nn.Linear], ["0", "1.1"]), (["1"], ["1"]), (["1.*"], ["1.0", "1.1"])])
+@pytest.mark.parametrize(
+    ("leaves", "targets"), [([nn.Linear], ["0", "1.1"]), (["1"], ["1"]), (["1.*"], ["1.0", "1.1"])]
+)
 def test_leaves(leaves, targets, backward):
     model = small()
     traced = assert_holds(model, leaves=leaves, backward=backward)
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == targets
     whole = trace(model, spec("n 4"), backward=backward).cost
-    assert (traced.cost.flops, traced.cost.params, traced.cost.saved_bytes) == (whole.flops, whole.params, whole.saved_bytes)
+    assert (traced.cost.flops, traced.cost.params, traced.cost.saved_bytes) == (
+        whole.flops,
+        whole.params,
+        whole.saved_bytes,
+    )
     assert traced.to_json()
 
 
@@ -220,7 +226,12 @@ def test_wrapped_models(tmp_path):
         in_place = small()
         in_place.compile(backend="eager")
         adapted = peft.get_peft_model(small(), peft.LoraConfig(target_modules=["1.1"], r=2))
-        wrapped = [torch.compile(small()), in_place, nn.DataParallel(small()), nn.parallel.DistributedDataParallel(small())]
+        wrapped = [
+            torch.compile(small()),
+            in_place,
+            nn.DataParallel(small()),
+            nn.parallel.DistributedDataParallel(small()),
+        ]
         compiled_function = torch.compile(lambda x: x[:, :3] * 2)
         for model in (*wrapped, adapted, lambda x: compiled_function(in_place[0](x))):
             traced = trace(model, spec("n 4"), backward=True)

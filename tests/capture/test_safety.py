@@ -44,9 +44,17 @@ class Meddler(nn.Module):
 
 def snapshot(model):
     return (
-        [(name, id(each), each.tolist(), each.requires_grad, each.grad) for name, each in model.state_dict(keep_vars=True).items()],
+        [
+            (name, id(each), each.tolist(), each.requires_grad, each.grad)
+            for name, each in model.state_dict(keep_vars=True).items()
+        ],
         [(each.training, len(each._forward_hooks), sorted(vars(each))) for each in model.modules()],
-        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]),
+        (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+        ),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), gc.isenabled(), list(warnings.filters)),
         (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),

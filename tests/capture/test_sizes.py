@@ -80,6 +80,26 @@ def test_a_size_that_keys_an_lru_cache_stays_free():
     assert traced.module(torch.zeros(6)).tolist() == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("example", [1, 2])
+def test_expanding_only_where_needed_leaves_no_guard(example):
+    def model(x, row):
+        batch = x.shape[0]
+        if batch != row.shape[0]:
+            row = row.expand(batch, -1)
+        return row
+
+    def with_another_effect(x, row):
+        batch = x.shape[0]
+        if batch != row.shape[0]:
+            row = row.expand(batch, -1)
+            row = row[:, 1:]
+        return row
+
+    inputs = spec(f"batch={example}"), spec("1 4")
+    assert trace(model, inputs).outputs[0].shape == ("batch", 4) and not trace(model, inputs).guards
+    assert trace(with_another_effect, inputs).guards
+
+
 def test_a_position_table_bounds_the_sequence():
     table = nn.Embedding(16, 4)
     traced = trace(lambda ids: table(torch.arange(ids.shape[1])[None] + 2), spec("batch seq=5", torch.long))
@@ -118,7 +138,9 @@ def test_torch_asks_nothing_of_a_size_that_we_cannot_answer():
     from shapetrace.capture.symnode import SymNode
 
     header = (Path(torch.__file__).parent / "include/torch/csrc/utils/python_symnode.h").read_text()
-    asked = set(findall(r'getPyObj\(\)\.attr\("(\w+)"\)', header)) | set(findall(r"TORCH_SYMNODE_SIZES_STRIDES\((\w\w+)\)", header))
+    asked = set(findall(r'getPyObj\(\)\.attr\("(\w+)"\)', header)) | set(
+        findall(r"TORCH_SYMNODE_SIZES_STRIDES\((\w\w+)\)", header)
+    )
     asked |= set(findall(r"SymNode (\w+)\([^)]*\)\s+override \{\s+return dispatch_", header))
     assert len(asked) > 40
     assert {name for name in asked if not hasattr(SymNode, name)} == set()

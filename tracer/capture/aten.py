@@ -37,7 +37,11 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "aten.is_strides_like_format.default": lambda tensor, form: suggested_format(tensor._meta) is form,
     "aten.is_non_overlapping_and_dense.default": lambda tensor: is_dense(tensor._meta),
 }
-_READS = {"aten._local_scalar_dense.default": "item", "aten.item.default": "item", "aten.is_nonzero.default": "__bool__"}
+_READS = {
+    "aten._local_scalar_dense.default": "item",
+    "aten.item.default": "item",
+    "aten.is_nonzero.default": "__bool__",
+}
 _COMPARISONS = {"aten.equal.default": torch.equal, "aten.allclose.default": torch.allclose}
 _BELOW_AUTOGRAD = Modes(False)
 

@@ -98,7 +98,9 @@ class LiveAutograd:
         with session.descent.inside(True):
             result = session.descent.enter(func, args, kwargs)
         session.current = None
-        metas = map_leaves(lambda each: each._layout.metas[each.requires_grad] if isinstance(each, StandIn) else each, result)
+        metas = map_leaves(
+            lambda each: each._layout.metas[each.requires_grad] if isinstance(each, StandIn) else each, result
+        )
         session.name_results(node, metas, list(stand_ins(result)), ledger.made > 0)
         self.ran(node)
         return result
@@ -170,7 +172,9 @@ class BackwardPass:
         autograd, session = self.autograd, self.session
         if session.builder.stack:  # a checkpoint is running its block again
             if self.by_place is None:
-                self.by_place = {_place(node.meta["nn_module_stack"], node.meta["source"]): node for node in autograd.nodes}
+                self.by_place = {
+                    _place(node.meta["nn_module_stack"], node.meta["source"]): node for node in autograd.nodes
+                }
             again = self.by_place.get(_place(session.builder.stack, session.sources.here()))
             if again is not None:
                 autograd.ran(again)

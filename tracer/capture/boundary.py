@@ -132,4 +132,6 @@ def _plain(value: Any) -> Any:
     """Named tuples as plain ones, which generated code can write."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return (list if isinstance(value, list) else tuple)(map(_plain, value)) if isinstance(value, (list, tuple)) else value
+    return (
+        (list if isinstance(value, list) else tuple)(map(_plain, value)) if isinstance(value, (list, tuple)) else value
+    )

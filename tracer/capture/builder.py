@@ -138,7 +138,9 @@ class Builder:
         if value.name in inputs:
             axes = [dim for dim in self.axes if dims.free_symbols(dim) <= inputs]
             return self._arithmetic(solve_size, (value.name, tuple(map(str, axes)), *map(self.number, axes)), value)
-        raise TraceError(f"the size {value} arises inside an op or a leaf module, and no tensor outside has it as an axis")
+        raise TraceError(
+            f"the size {value} arises inside an op or a leaf module, and no tensor outside has it as an axis"
+        )
 
     def _from_syntax(self, syntax: Any) -> tuple[Any, Any]:
         """The node and the formula for a piece of a printed formula."""

@@ -252,7 +252,7 @@ class Descent:
             ledger.checks_only = False
 
     def run_alone(self, question: Question, vouched: bool) -> tuple[Answer, list[Any]]:
-        """Run a call down on stand-ins of its own, so that its answer follows from metadata alone. Also gives its log."""
+        """Run a call down on stand-ins of its own: its answer then follows from metadata alone. Gives its log too."""
         session, ledger = self.session, self.session.ledger
         outer = session.log, session.eager_sizes, session.current, session.autograd, self.casts
         log: list[Any] = []
@@ -350,7 +350,16 @@ class Descent:
         raise AssertionError("unreachable")
 
 
-_TAKES_NUMBERS_FIRST = {torch.arange, torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.rand, torch.randn}
+_TAKES_NUMBERS_FIRST = {
+    torch.arange,
+    torch.zeros,
+    torch.ones,
+    torch.empty,
+    torch.full,
+    torch.eye,
+    torch.rand,
+    torch.randn,
+}
 
 
 def _with_fixed_sizes(leaf: Any) -> Any:

@@ -20,7 +20,18 @@ from shapetrace.capture.answers import Answer, Question
 from shapetrace.capture.ledger import Ledger
 from shapetrace.capture.recording import RuleUsed
 from shapetrace.dims import Expr
-from shapetrace.meta import CPU, CUDA, Real, TensorMeta, TraceError, dense_strides, map_leaves, metas_in, target_name
+from shapetrace.meta import (
+    CPU,
+    CUDA,
+    DataDependentError,
+    Real,
+    TensorMeta,
+    TraceError,
+    dense_strides,
+    map_leaves,
+    metas_in,
+    target_name,
+)
 from shapetrace.meta.checks import Refusal
 from shapetrace.patches.layout import axis_order, is_dense
 
@@ -45,7 +56,8 @@ _FUNCTIONS: dict[str, Any] = {
     "Or": dims.any_of,
     "Not": dims.negate,
 }
-_NO_KERNEL = (NotImplementedError, fake_tensor.UnsupportedOperatorException, fake_tensor.DataDependentOutputException)
+_NO_KERNEL = (NotImplementedError, fake_tensor.UnsupportedOperatorException)
+_DATA_DECIDES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
 class _Untranslatable(Exception):
@@ -136,7 +148,9 @@ class _Attempt:
             if not isinstance(leaf, torch.Tensor):
                 return self.translate(leaf)
             if leaf.layout is not torch.strided or leaf.is_nested:
-                raise TraceError(f"{target_name(question.target)} makes a tensor that is not dense, which is unsupported")
+                raise TraceError(
+                    f"{target_name(question.target)} makes a tensor that is not dense, which is unsupported"
+                )
             shape, stride = map(self.translate, leaf.shape), map(self.translate, leaf.stride())
             meta = TensorMeta(shape, leaf.dtype, stride, device=CPU if leaf.device.type == "cpu" else CUDA)
             meta.base = bases.get(internals.storage_id(leaf))
@@ -195,8 +209,12 @@ def _with_symbols(question: Question, hints: dict[Expr, int | None]) -> Answer:
     attempt = _Attempt(question, hints)
     conditions = [each for each in attempt.conditions() if ledger.facts.prove(each) is not True]
     about_one = {each: dim for dim in hints for each in (dims.ne(dim, 1), dims.gt(dim, 1))}
-    conditions = [each for each in conditions if not (each in about_one and _holds_at_one(attempt, hints, about_one[each]))]
-    if any(each is False or (dims.free_symbols(each) <= ledger.inputs and not ledger.peek(each)) for each in conditions):
+    conditions = [
+        each for each in conditions if not (each in about_one and _holds_at_one(attempt, hints, about_one[each]))
+    ]
+    if any(
+        each is False or (dims.free_symbols(each) <= ledger.inputs and not ledger.peek(each)) for each in conditions
+    ):
         raise _Untranslatable
     result = attempt.metas()
     for condition in conditions:
@@ -214,7 +232,9 @@ def _holds_at_one(attempt: _Attempt, hints: dict[Expr, int | None], dim: Expr) -
 
     def note(leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
-            sizes = (size.node._expr.xreplace(by_symbol) if isinstance(size, torch.SymInt) else size for size in leaf.shape)
+            sizes = (
+                size.node._expr.xreplace(by_symbol) if isinstance(size, torch.SymInt) else size for size in leaf.shape
+            )
             expected.append(tuple(sizes))
 
     map_leaves(note, attempt.result)
@@ -226,6 +246,8 @@ def _holds_at_one(attempt: _Attempt, hints: dict[Expr, int | None], dim: Expr) -
 
 def _failure(op: Any, error: Exception) -> TraceError:
     text = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    if isinstance(error, _DATA_DECIDES):
+        return DataDependentError(f"data decides the result of {op}, which has no rule; give it one with @patch")
     if isinstance(error, _NO_KERNEL) or "no fake impl" in text or "register_fake" in str(error):
         return TraceError(
             f"{op} has no rule and no fake kernel, so its result is unknown. "

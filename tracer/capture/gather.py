@@ -121,7 +121,10 @@ def _recording(run: Run) -> Recording:
 
 def _fewest(guards: list[Guard]) -> list[Guard]:
     kept = dims.minimal([guard.condition for guard in guards])
-    return [replace(guards[index], condition=condition) for condition, index in sorted(kept.items(), key=lambda each: each[1])]
+    return [
+        replace(guards[index], condition=condition)
+        for condition, index in sorted(kept.items(), key=lambda each: each[1])
+    ]
 
 
 def _blame(name: str, guards: list[Guard]) -> Guard:

@@ -16,7 +16,7 @@ from shapetrace.capture.answers import Question
 from shapetrace.capture.explain import explain_call
 from shapetrace.capture.recording import RuleUsed
 from shapetrace.capture.standin import StandIn, stand_ins
-from shapetrace.meta import TraceError, target_name
+from shapetrace.meta import TraceError
 from shapetrace.meta.context import active
 from shapetrace.meta.registry import RULES, Rule
 
@@ -65,7 +65,9 @@ def call_opaque(
         try:
             answer = question.ask(rule)
             if answer is None or not answer.outputs:
-                raise TraceError(f"the rule {rule.__name__} gave no TensorMeta for {target_name(target)}, or does not take its arguments")
+                raise TraceError(
+                    f"the rule {rule.__name__} does not take these arguments, or gave no TensorMeta"
+                )
         except TraceError as error:
             raise explain_call(session, error, target, args, kwargs) from error.__cause__
         answer.call.rule = RuleUsed("module", rule.__name__)
@@ -76,15 +78,13 @@ def call_opaque(
                 return session.results(answer, node, tensors, True)
             return list(stand_ins(session.deliver(answer, node, tensors, session.live or weights is None)))
 
-        if not session.live or weights is None:
-            results = run()
-        else:
-            results = list(_Opaque.apply(run, *tensors, *weights))
+        results = list(_Opaque.apply(run, *tensors, *weights)) if session.live and weights is not None else run()
         if session.live and not session.depth:
             session.autograd.ran(node)
         return session.nest(answer.call.result, results)
 
 
+_FUNCTION_CLASS = type(torch.autograd.Function)
 _lock = threading.Lock()
 _wrapped: dict[type, list[Any]] = {}  # the number of traces that need the class, and its own methods
 
@@ -92,7 +92,7 @@ _wrapped: dict[type, list[Any]] = {}  # the number of traces that need the class
 @contextmanager
 def patched_functions(own: dict[Any, Rule]) -> Iterator[None]:
     """No mode sees ``Function.apply``, so each patched class has its methods wrapped while any trace runs."""
-    classes = {key for key in (*RULES, *own) if isinstance(key, type) and issubclass(key, torch.autograd.Function)}
+    classes = {key for key in (*RULES, *own) if isinstance(key, _FUNCTION_CLASS)}
     with _lock:
         for cls in classes:
             if cls not in _wrapped:

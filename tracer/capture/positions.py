@@ -44,7 +44,12 @@ def _largest(session: Session, node: Any) -> Dim | None:
     if session.builder.stores[node].writers or call.result.dtype not in (torch.int64, torch.int32):
         return None
     numbers = [each for each in call.args if type(each) in (int, Expr)]
-    if name == "arange" and len(numbers) == len(call.args) > 0 and numbers[2:] in ([], [1]) and "step" not in call.kwargs:
+    if (
+        name == "arange"
+        and len(numbers) == len(call.args) > 0
+        and numbers[2:] in ([], [1])
+        and "step" not in call.kwargs
+    ):
         filled = session.ledger.facts.prove(dims.gt(call.result.shape[0], 0)) and "end" not in call.kwargs
         return numbers[:2][-1] - 1 if filled else None
     only_adds_axes = name == "getitem" and all(each in (None, ..., slice(None)) for each in _items(call.args[1]))

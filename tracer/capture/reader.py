@@ -241,7 +241,9 @@ class Reader:
             return None
         return plan if all(name in self.ledger.inputs or name in self.plans for name in plan.symbols) else None
 
-    def _obtain(self, node: fx.Node, until: int, healthy: bool | None = None, subject: str = "") -> tuple[Any, str, Any]:
+    def _obtain(
+        self, node: fx.Node, until: int, healthy: bool | None = None, subject: str = ""
+    ) -> tuple[Any, str, Any]:
         """A node's value at the example, what that rests on, and the plan if sizes alone decide it."""
         examples = self.ledger.examples
         try:
@@ -264,7 +266,9 @@ class Reader:
                 return healthy, "healthy", None
             if isinstance(reason, DataDependentError):
                 raise
-            raise self._unknown(f"{f'the size {subject}, from' if subject else 'the value of'} a tensor that {reason}") from None
+            raise self._unknown(
+                f"{f'the size {subject}, from' if subject else 'the value of'} a tensor that {reason}"
+            ) from None
         except TraceError:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
@@ -276,7 +280,9 @@ class Reader:
         for key, answers in self.assume.items():
             file, colon, function = key.rpartition(":")
             if colon:
-                found = source is not None and PurePath(source.file).match(file) and fnmatchcase(source.function, function)
+                found = (
+                    source is not None and PurePath(source.file).match(file) and fnmatchcase(source.function, function)
+                )
             else:
                 found = fnmatchcase(place.module, key)
             if not found:
@@ -327,7 +333,9 @@ class Reader:
             else:
                 source = node and node.meta["source"]
                 made = f"made at {source} ({source.text})" if source else f"for {store.name!r}"
-                raise TraceError(f"a stand-in tensor {made} has outlived its trace, and has no data; clear what kept it")
+                raise TraceError(
+                    f"a stand-in tensor {made} has outlived its trace, and has no data; clear what kept it"
+                )
             with internals.real_torch():
                 vars(tensor)["_value"] = value.cuda() if tensor.is_cuda and torch.cuda.is_available() else value
         return vars(tensor)["_value"]

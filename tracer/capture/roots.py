@@ -26,7 +26,9 @@ _PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
 class _Subclassed(StandIn):
     """Stands behind a user's tensor subclass, which must find torch's default ``__torch_function__`` there."""
 
-    __torch_function__ = vars(torch.Tensor)["__torch_function__"]
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return vars(torch.Tensor)["__torch_function__"].__func__(cls, func, types, args, kwargs)
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
@@ -110,7 +112,7 @@ class Roots:
         return self._stand_in(value, path, kind, self.session.ledger.device)
 
     def adopt(self, tensor: torch.Tensor, literal: bool = False) -> StandIn:
-        """The stand-in for a tensor that was not in the copy. A ``literal`` is made from numbers in the model's code."""
+        """The stand-in for a tensor that was not in the copy. A ``literal`` is made of the model's own numbers."""
         known = self.known.get(id(tensor))
         if known is not None:
             return known[1]

@@ -43,7 +43,9 @@ def _checker(expectation: Expectation, names: list[str]) -> Any:
         if isinstance(subject, fx.Node):
             holds = is_expected(values[0], expectation.value)
         else:
-            holds = (subject.evaluate(sizes) if type(subject) is Real else dims.evaluate(subject, sizes)) == expectation.value
+            holds = (
+                subject.evaluate(sizes) if type(subject) is Real else dims.evaluate(subject, sizes)
+            ) == expectation.value
         if not holds:
             error = GuardError(f"these inputs break the assumption that {expectation.text}")
             error.details = ["the trace rests on it" + located(expectation.place.source, expectation.place.module)]
@@ -88,7 +90,9 @@ class _Calling(fx.graph.CodeGen):
         except SpecError as error:
             raise GuardError(error.message) from None
         for path, value in given.items():
-            if path not in boundary.expected and (isinstance(value, torch.Tensor) or (is_atom(value) and value is not None)):
+            if path not in boundary.expected and (
+                isinstance(value, torch.Tensor) or (is_atom(value) and value is not None)
+            ):
                 raise GuardError(f"{path} was not among the inputs of the trace")
         for path, expected in boundary.expected.items():
             value = given.get(path, _MISSING)
@@ -97,7 +101,11 @@ class _Calling(fx.graph.CodeGen):
             if type(expected) is Slot:
                 if expected.path in given and value is not given[expected.path]:
                     raise GuardError(f"{path} must be the same tensor as {expected.path}, as it was in the trace")
-            elif not (value is expected or (type(value) is type(expected) and value == expected) or (value is _MISSING and expected is None)):
+            elif not (
+                value is expected
+                or (type(value) is type(expected) and value == expected)
+                or (value is _MISSING and expected is None)
+            ):
                 raise GuardError(f"{path} was {expected!r} in the trace, got {_describe(value)}")
         return given, self._checked(given)
 
@@ -115,7 +123,9 @@ class _Calling(fx.graph.CodeGen):
             raise GuardError(f"the inputs do not have the traced shapes: {error} ({shapes})") from None
         for name, value in sizes.items():
             if value < 1 or self.sizes.get(name, value) != value:
-                raise GuardError(f"{name}={value} breaks {name} {f'== {self.sizes[name]}' if name in self.sizes else '>= 1'}")
+                raise GuardError(
+                    f"{name}={value} breaks {name} {f'== {self.sizes[name]}' if name in self.sizes else '>= 1'}"
+                )
         check_guards(self.run.recording.guards, sizes, sizes)
         return [each if type(each) in (torch.Tensor, nn.Parameter) else _plain_tensor(each) for each in tensors]
 
@@ -247,5 +257,11 @@ def _attach(module: nn.Module, path: str, value: Any) -> None:
         if parent not in module._modules:
             module._modules[parent] = nn.Module()
         module = module._modules[parent]  # type: ignore[assignment]
-    table: Any = module._modules if isinstance(value, nn.Module) else module._parameters if isinstance(value, nn.Parameter) else module._buffers
+    table: Any = (
+        module._modules
+        if isinstance(value, nn.Module)
+        else module._parameters
+        if isinstance(value, nn.Parameter)
+        else module._buffers
+    )
     table[name] = value

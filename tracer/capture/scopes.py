@@ -111,7 +111,9 @@ class Scopes:
         self.session.roots.named[target] = original
         return self.builder.add("call_module", target, args, kwargs, target, self.session.sources.here())
 
-    def _call_patched(self, rule: Rule, original: nn.Module, copy: nn.Module, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_patched(
+        self, rule: Rule, original: nn.Module, copy: nn.Module, path: str, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if _wants_module(rule, args, kwargs):
             bound: Any = partial(rule, copy)
             bound.__name__, bound.__module__ = rule.__name__, rule.__module__
@@ -151,7 +153,9 @@ class Scopes:
             node = self._module_node(original, path, *node_args)
             node.meta["rule"] = RuleUsed("module", type(original).__name__)
             builder.owners.update(dict.fromkeys(hidden.nodes, node))
-            metas = map_leaves(lambda each: _meta(session.own(each)) if isinstance(each, torch.Tensor) else None, result)
+            metas = map_leaves(
+                lambda each: _meta(session.own(each)) if isinstance(each, torch.Tensor) else None, result
+            )
             session.name_results(node, metas, tensors, False)
             for tensor, made in zip(tensors, inner):
                 session.reader.evaluator.inside[tensor._node] = made  # type: ignore[index]
@@ -160,7 +164,9 @@ class Scopes:
 
     def _leaf_argument(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) and any(isinstance(each, StandIn) for _, each in walk(value)):
-            raise TraceError(f"a leaf module cannot take tensors inside a {type(value).__name__}; trace into it instead")
+            raise TraceError(
+                f"a leaf module cannot take tensors inside a {type(value).__name__}; trace into it instead"
+            )
         return self.session.argument(value)
 
     def release_hidden(self, graph: fx.Graph) -> None:

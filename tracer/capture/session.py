@@ -242,9 +242,9 @@ class Session(TorchFunctionMode):
                 elif answer.call.rule.name != "detach":
                     tensor._viewed = base if base._viewed is None else base._viewed
             results.append(tensor)
-        if answer.call.result is None and answer.writes and answer.call.modes.grad and not below_autograd:
-            if any(tensor.requires_grad for tensor in tensors):
-                _give_gradient(tensors[answer.writes[0]])
+        assigns = answer.call.result is None and answer.writes and answer.call.modes.grad and not below_autograd
+        if assigns and any(tensor.requires_grad for tensor in tensors):
+            _give_gradient(tensors[answer.writes[0]])
         self.log.append((node, answer.call, made))
         return results
 

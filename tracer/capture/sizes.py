@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shapetrace import dims
+from shapetrace.capture.idioms import expands_if_needed
 from shapetrace.capture.sources import calls_lru_cache
 from shapetrace.capture.symnode import SymNode
 from shapetrace.dims import Dim, Expr
@@ -82,6 +83,8 @@ def _compare(name: str) -> Callable[[Any, Any], Any]:
         if ledger.closed:
             return function(plain(self), other)
         if type(left) is Expr and type(right) in (int, Expr):
+            if name == "ne" and right == 1 and expands_if_needed(sys._getframe(1), self):
+                return True
             return ledger.decide(relation(left, right), kind="branch")
         sides = _ratio(left), _ratio(right)
         if sides[0] and sides[1]:

@@ -49,7 +49,9 @@ def check_guards(guards: list[Guard], sizes: Mapping[str, int], changeable: Iter
             raise _broken(guard, [each.condition for each in guards], sizes, changeable)
 
 
-def _broken(guard: Guard, conditions: list[Condition], sizes: Mapping[str, int], changeable: Iterable[str]) -> GuardError:
+def _broken(
+    guard: Guard, conditions: list[Condition], sizes: Mapping[str, int], changeable: Iterable[str]
+) -> GuardError:
     involved = dims.free_symbols(guard.condition)
     names = [name for name in changeable if name in involved]
     offers = []
@@ -77,7 +79,11 @@ def settle(recording: Recording, given: dict[str, int], reader: Reader | None) -
     sizes: dict[str, Any] = {**recording.sizes, **given}
     check_guards(recording.guards, sizes, given)
     for name, symbol in recording.symbols.items():
-        if name in given and symbol.upper is not None and dims.substitute(dims.le(symbol.formula, symbol.upper), sizes) is False:
+        if (
+            name in given
+            and symbol.upper is not None
+            and dims.substitute(dims.le(symbol.formula, symbol.upper), sizes) is False
+        ):
             raise GuardError(f"{name}={given[name]} breaks {name} <= {symbol.upper}")
     if reader is not None:
         _evaluate_again(reader, sizes, given)
@@ -89,8 +95,12 @@ def settle(recording: Recording, given: dict[str, int], reader: Reader | None) -
                     f"a loaded trace cannot tell whether {assumption} at other sizes{located(assumption.source, '')}; "
                     "trace the model again"
                 )
-        if derived := [name for name, each in recording.symbols.items() if each.origin == "sizes" and name not in sizes]:
-            raise TraceError(f"a loaded trace cannot work out {', '.join(derived)} at other sizes; trace the model again")
+        if derived := [
+            name for name, each in recording.symbols.items() if each.origin == "sizes" and name not in sizes
+        ]:
+            raise TraceError(
+                f"a loaded trace cannot work out {', '.join(derived)} at other sizes; trace the model again"
+            )
     _check_together(recording, sizes)
     return {name: value for name, value in sizes.items() if name in recording.symbols or name in recording.sizes}
 
@@ -109,7 +119,9 @@ def _evaluate_again(reader: Reader, sizes: dict[str, Any], given: dict[str, int]
             else:
                 continue
             if not holds:
-                error = GuardError(f"at {', '.join(f'{name}={size}' for name, size in given.items())}, it is not so that {each.text}")
+                error = GuardError(
+                    f"at {', '.join(f'{name}={size}' for name, size in given.items())}, it is not so that {each.text}"
+                )
                 error.details = [_REASONS["branch"] + located(each.place.source, each.place.module)]
                 raise error
     except Unknown as reason:
@@ -124,7 +136,9 @@ def is_expected(value: torch.Tensor, expected: Any) -> bool:
 
 def _check_together(recording: Recording, sizes: dict[str, Any]) -> None:
     """Conditions that still hold a symbol may now contradict each other."""
-    conditions: list[Any] = [(each.condition, each) for each in (*recording.guards, *recording.assumptions) if each.condition is not None]
+    conditions: list[Any] = [
+        (each.condition, each) for each in (*recording.guards, *recording.assumptions) if each.condition is not None
+    ]
     bounds = [dims.le(each.formula, each.upper) for each in recording.symbols.values() if each.upper is not None]
     facts = dims.Facts()
     for bound in bounds if conditions else ():
@@ -134,7 +148,9 @@ def _check_together(recording: Recording, sizes: dict[str, Any]) -> None:
         left = dims.substitute(condition, sizes)
         proof = facts.prove(left)
         if proof is False:
-            error = GuardError(f"{condition} cannot hold at {', '.join(f'{name}={size}' for name, size in sizes.items())}")
+            error = GuardError(
+                f"{condition} cannot hold at {', '.join(f'{name}={size}' for name, size in sizes.items())}"
+            )
             error.details = ["the trace rests on it" + located(origin.source, origin.module)]
             raise error
         if proof is None:
@@ -173,7 +189,11 @@ def narrowed(recording: Recording, sizes: dict[str, int]) -> Recording:
         recording,
         inputs=changed(recording.inputs),
         outputs=changed(recording.outputs),
-        symbols={name: replace(each, upper=changed(each.upper)) for name, each in recording.symbols.items() if name not in sizes},
+        symbols={
+            name: replace(each, upper=changed(each.upper))
+            for name, each in recording.symbols.items()
+            if name not in sizes
+        },
         guards=[replace(each, condition=left) for each, left in guards if isinstance(left, Condition)],
         pinned={name: guard for name, guard in recording.pinned.items() if name not in sizes},
         sizes=sizes,

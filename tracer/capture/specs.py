@@ -37,7 +37,7 @@ class Spec:
         order = None
         if self.like is not None and not self.like.is_contiguous():
             strides = self.like.stride()
-            order = sorted(reversed(range(len(strides))), key=lambda axis: strides[axis] or float("inf"))
+            order = sorted(range(len(strides)), key=lambda axis: (strides[axis] or float("inf"), -axis))
         return TensorMeta(self.shape, self.dtype, dense_strides(self.shape, order), requires_grad=self.requires_grad)
 
     def __repr__(self) -> str:

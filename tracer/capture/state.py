@@ -23,7 +23,9 @@ from shapetrace.meta.context import active
 def torch_modes(modes: Modes) -> Iterator[None]:
     """Set grad mode and autocast, as ``torch.autocast`` would on a machine with a GPU."""
     grad = torch.is_grad_enabled()
-    before = {device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")}
+    before = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
+    }
     nesting = torch.autocast_increment_nesting()
     try:
         torch.set_grad_enabled(modes.grad)

@@ -186,7 +186,9 @@ class SymNode:
         return self.formula is True or (self.formula is not False and self.ledger.facts.prove(self.formula) is True)
 
     def guard_or_true(self, *_: Any) -> bool:
-        return self.formula is True or (self.formula is not False and self.ledger.facts.prove(self.formula) is not False)
+        return self.formula is True or (
+            self.formula is not False and self.ledger.facts.prove(self.formula) is not False
+        )
 
     statically_known_true = guard_or_false
 

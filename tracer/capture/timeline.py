@@ -59,7 +59,9 @@ def timeline(session: Session, log: list[Any], gradients: set[Store]) -> Timelin
         phase: Any = "backward" if backward and index >= backward.start else "forward"
         name, results = node_name(session, node), [allocations[store] for store in made]
         if call.rule.way == "module":
-            notes[f"{target_name(call.target)} is known by its rule alone: its FLOPs and inner tensors are left out"] = None
+            notes[
+                f"{target_name(call.target)} is known by its rule alone: its FLOPs and inner tensors are left out"
+            ] = None
             steps.append(Step(phase, name, None, results, []))
         elif session.live or (isinstance(call.target, internals.OpOverload) and call.rule.way == "patch"):
             steps.append(Step(phase, name, call, results, []))

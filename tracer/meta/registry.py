@@ -33,7 +33,7 @@ def register(*targets: Any, override: bool = False) -> Callable[[_R], _R]:
 def lowering(*targets: Any) -> Callable[[_R], _R]:
     """Say how a function reaches ATen where torch's own route pins a size or differs on the traced device.
 
-    A lowering takes the call's arguments, with stand-in tensors, and calls torch. ``NotImplemented`` takes torch's route.
+    It takes the call's arguments, with stand-in tensors, and calls torch. ``NotImplemented`` takes torch's route.
     """
 
     def add(function: _R) -> _R:

@@ -1,0 +1,30 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint types torch-versions
+
+demo: .venv/models
+	$(BIN)/shapetrace torchvision.models:resnet50 --input "batch 3 h=224 w=224"
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# The tools must see the three source folders as the one package that they are installed as.
+types: .venv/dev
+	rm -rf build/source && mkdir -p build/source
+	cp -r tracer build/source/shapetrace && cp -r patches kernels build/source/shapetrace
+	MYPYPATH=build/source $(BIN)/mypy -p shapetrace
+	PYTHONPATH=build/source $(BIN)/lint-imports --no-cache
+
+torch-versions:
+	$(PYTHON) sweeps/torch_versions.py
+
+.venv/models .venv/dev: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@

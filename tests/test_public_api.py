@@ -1,0 +1,80 @@
+"""What is public is a promise: a program written against it must keep working."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import shapetrace
+from shapetrace import versions
+
+SIGNATURES = {
+    "trace": "model, inputs, kwargs=None, *, backward=False, loss=None, optimizer=None, device=None, autocast=None, "
+    "leaves=None, patches=None, assume=None, max_nodes=200000",
+    "spec": "shape, dtype=None, *, like=None, values=None, requires_grad=False",
+    "patch": "*targets, override=False",
+    "load": "path",
+    "validate": "t, *, device=None, sizes=None, memory='2GiB'",
+    "TensorMeta": "shape, dtype, stride=None, *, requires_grad=False, device=None, offset=0",
+    "TensorMeta.view": "self, shape, stride, offset=None, dtype=None",
+    "ShapeTracer": "*, leaves=None, patches=None, assume=None, max_nodes=200000",
+    "ShapeTracer.trace": "self, root, inputs=(), kwargs=None",
+    "Trace.at": "self, mapping=None, /, **sizes",
+    "Trace.largest": "self, symbol, mapping=None, /, *, memory, **sizes",
+    "Trace.table": "self, depth=None",
+    "Trace.to_json": "self, path=None",
+    "Trace.to_html": "self, path=None",
+    "Trace.to_networkx": "self",
+}
+PROPERTIES = "graph backward_graph module inputs outputs symbols guards assumptions grads saved cost"
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    owner, _, method = name.partition(".")
+    function = getattr(getattr(shapetrace, owner), method) if method else getattr(shapetrace, owner)
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    assert str(inspect.Signature(parameters)) == f"({SIGNATURES[name]})"
+
+
+def test_the_public_names_are_the_documented_ones():
+    table = (Path(__file__).parents[1] / "docs/getting-started.md").read_text().partition("## The public names")[2]
+    assert set(re.findall(r"`(\w+)`", table)) == set(shapetrace.__all__)
+    for name in shapetrace.__all__:
+        assert ">>>" in getattr(shapetrace, name).__doc__, name
+    members = {name for name in vars(shapetrace.Trace) if not name.startswith("_")}
+    assert members == {*PROPERTIES.split(), *(name[6:] for name in SIGNATURES if name.startswith("Trace."))}
+
+
+def test_errors_share_a_base():
+    for error in (shapetrace.ShapeError, shapetrace.GuardError, shapetrace.DataDependentError):
+        assert issubclass(error, shapetrace.TraceError)
+
+
+def test_tracing_imports_no_more_than_it_needs():
+    program = """
+import sys, shapetrace
+assert "torch" not in sys.modules
+import torch
+before = set(sys.modules)
+shapetrace.trace(torch.nn.Linear(2, 2), shapetrace.spec("n 2")).at(n=1)
+print([name for name in ("sympy", "torch._dynamo", "rich", "networkx") if name in sys.modules.keys() - before])
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_releases_of_torch_outside_the_range(monkeypatch):
+    check = versions.require_supported_torch.__wrapped__
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    with pytest.raises(ImportError, match=r"2\.9\.1\+cpu is too old"):
+        check()
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    with pytest.warns(UserWarning, match="untested"):
+        check()
+    monkeypatch.delattr("shapetrace.capture.symnode.SymNode.is_int")
+    with pytest.raises(ImportError, match="has changed"):
+        check()
