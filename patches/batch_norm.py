@@ -33,7 +33,6 @@ from shapetrace.patches.normalization import (
     require_channels,
     require_several,
 )
-from shapetrace.patches.spellings import spellings
 
 
 def _batch_norm_layout(input: TensorMeta) -> TensorMeta:
@@ -61,7 +60,7 @@ def _batch_statistics(
     return accumulator(input.dtype)
 
 
-@register(*spellings("native_batch_norm native_batch_norm.default _native_batch_norm_legit.default"))
+@register("aten.native_batch_norm.default", "aten._native_batch_norm_legit.default")
 def native_batch_norm(
     input: TensorMeta,
     weight: Maybe,
@@ -85,10 +84,11 @@ def batch_norm_without_statistics(input: TensorMeta, weight: Maybe, bias: Maybe,
 
 @register("aten._native_batch_norm_legit_no_training.default")
 def batch_norm_without_training(*args: Any) -> Any:
-    return native_batch_norm(*args[:5], False, *args[5:])
+    input, weight, bias, mean, variance, momentum, eps = args
+    return native_batch_norm(input, weight, bias, mean, variance, False, momentum, eps)
 
 
-@register(*spellings("cudnn_batch_norm cudnn_batch_norm.default"))
+@register("aten.cudnn_batch_norm.default")
 def cudnn_batch_norm(
     input: TensorMeta,
     weight: TensorMeta,
@@ -233,7 +233,7 @@ def lower_instance_norm(input: torch.Tensor, *args: Any) -> Any:
     if meta.device != CUDA:
         return NotImplemented
     batch, channels, *sizes = map(as_size, meta.shape)
-    repeated = [None if each is None else each.repeat(batch) for each in args[:4]]
+    repeated: list[Any] = [None if each is None else each.repeat(batch) for each in args[:4]]
     output = torch.batch_norm(input.contiguous().view(1, batch * channels, *sizes), *repeated, *args[4:])
     for running, updated in zip(args[2:4], repeated[2:]):
         if running is not None and updated is not None:

@@ -6,8 +6,17 @@ from typing import Any
 
 import torch
 
-from shapetrace.meta import TensorMeta, broadcast_shapes, register, require, require_equal, require_rank, same_dtype
-from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype
+from shapetrace.meta import (
+    TensorMeta,
+    broadcast_shapes,
+    register,
+    require,
+    require_equal,
+    require_rank,
+    same_dtype,
+    wrap_axis,
+)
+from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype, result_type
 from shapetrace.patches.reductions import vector_norm
 
 
@@ -15,6 +24,14 @@ from shapetrace.patches.reductions import vector_norm
 def norm(input: TensorMeta, p: Any, dim: Any, keepdim: bool = False) -> TensorMeta:
     """The older spelling of a vector norm, which ``pairwise_distance`` still calls."""
     return vector_norm(input, 2 if p is None else p, dim, keepdim)
+
+
+@register(torch.cosine_similarity)
+def cosine_similarity(x1: TensorMeta, x2: TensorMeta, dim: int = 1, eps: Any = 1e-8) -> TensorMeta:
+    shape = broadcast_shapes(x1.shape, x2.shape)
+    axis = wrap_axis(dim, len(shape))
+    require(eps >= 0, "needs an eps that is not negative, got {}", eps)
+    return TensorMeta(shape[:axis] + shape[axis + 1 :], require_dtype(result_type(x1, x2), FLOATS))
 
 
 def _distances(x1: TensorMeta, x2: TensorMeta, p: Any) -> TensorMeta:
@@ -39,7 +56,8 @@ def cdist_kernel(x1: TensorMeta, x2: TensorMeta, p: Any = 2.0, compute_mode: Any
 
 @register("aten._cdist_backward.default")
 def cdist_backward(grad_output: TensorMeta, x1: TensorMeta, x2: TensorMeta, p: Any, cdist: TensorMeta) -> TensorMeta:
-    return TensorMeta((*broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), *x1.shape[-2:]), x1.dtype)
+    batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    return TensorMeta(x1.shape if 0 in (*batch, *cdist.shape, x1.shape[-1]) else (*batch, *x1.shape[-2:]), x1.dtype)
 
 
 @register(torch.pdist, "aten._pdist_forward.default")

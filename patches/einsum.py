@@ -109,7 +109,7 @@ def lower_einsum(equation: Any, *operands: Any) -> Any:
     operands = _spread(operands)
     if not isinstance(equation, str) or _is_planned(list(map(meta_of, operands))):
         return NotImplemented
-    return torch._C._VariableFunctions.einsum(equation, operands)
+    return torch.ops.aten.einsum(equation, operands)
 
 
 @register(torch.einsum)

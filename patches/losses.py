@@ -92,7 +92,7 @@ def lower_cross_entropy(
         terms = weighted(logarithms * target)
         loss = -terms.sum(axis) if reduction == _NONE else -terms.sum()
         return loss / (input.numel() // classes) if reduction == _MEAN else loss
-    loss = torch._C._nn.nll_loss_nd(logarithms, target, weight, reduction, ignore_index)
+    loss = torch.ops.aten.nll_loss_nd(logarithms, target, weight, reduction, ignore_index)
     if not label_smoothing:
         return loss
     spread, ignored = -weighted(logarithms).sum(axis), target == ignore_index
@@ -216,7 +216,7 @@ def ctc_loss(
         needed = longest if targets.ndim == 2 else sum(target_lengths)
         for length, size in ((max(input_lengths, default=0), steps), (needed, room)):
             require(le(length, size), "cannot take a length of {} from a size of {}", length, size)
-        states = 2 * longest + 1
+        states: Dim = 2 * longest + 1
     else:
         states = data_size(2 * room + 1, 1)
     return TensorMeta((batch,), dtype), TensorMeta((batch, steps, states), dtype)
@@ -231,6 +231,30 @@ def binary_cross_entropy(
     if weight is not None:
         require_broadcast(weight, input.shape, "a weight")
     return _reduced(like(input), reduction)
+
+
+@register(F.binary_cross_entropy)
+def functional_binary_cross_entropy(
+    input: TensorMeta,
+    target: TensorMeta,
+    weight: Maybe = None,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+) -> TensorMeta:
+    if size_average is not None or reduce is not None or reduction not in _REDUCTIONS:
+        return NotImplemented
+    require_shape(target, input.shape, "a target")
+    return binary_cross_entropy(input, target, weight, _REDUCTIONS[reduction])
+
+
+@lowering(F.binary_cross_entropy)
+def lower_binary_cross_entropy(input: torch.Tensor, target: torch.Tensor, weight: Any = None, **options: Any) -> Any:
+    """Torch's Python broadcasts the weight in a way that guards each size against 1."""
+    if weight is None or options["size_average"] is not None or options["reduce"] is not None:
+        return NotImplemented
+    reduction = _REDUCTIONS[options["reduction"]]
+    return torch.ops.aten.binary_cross_entropy(input, target, weight.expand(target.shape), reduction)
 
 
 @register("aten.binary_cross_entropy_backward.default")

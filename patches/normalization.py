@@ -89,7 +89,7 @@ def layer_norm(
     return TensorMeta(input.shape, input.dtype)
 
 
-@register(*spellings("native_layer_norm native_layer_norm.default"))
+@register("aten.native_layer_norm.default")
 def native_layer_norm(
     input: TensorMeta, normalized_shape: Any, weight: Maybe, bias: Maybe, eps: Any
 ) -> tuple[TensorMeta, TensorMeta, TensorMeta]:
@@ -148,10 +148,8 @@ def group_norm(
     eps: Any = 1e-5,
     cudnn_enabled: bool = True,
 ) -> TensorMeta:
-    channels = require_channels(input)
-    return native_group_norm(input, weight, bias, input.shape[0], channels, product(input.shape[2:]), num_groups, eps)[
-        0
-    ]
+    channels, area = require_channels(input), product(input.shape[2:])
+    return native_group_norm(input, weight, bias, input.shape[0], channels, area, num_groups, eps)[0]
 
 
 @register(F.group_norm)

@@ -50,7 +50,8 @@ class Stack(NamedTuple):
 
     @classmethod
     def of(cls, input: Any, *args: Any) -> Stack:
-        batch_sizes, states, *rest = (None, *args) if isinstance(args[2], bool) else args
+        given: tuple[Any, ...] = (None, *args) if isinstance(args[2], bool) else args
+        batch_sizes, states, *rest = given
         return cls(input, batch_sizes, states if is_list(states) else [states], *rest)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from shapetrace.meta import (
     known,
     lowering,
     meta_of,
+    pin,
     register,
     require,
     require_equal,
@@ -29,7 +31,7 @@ from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import BOOL, FLOATS, HALVES, INEXACT, require_dtype
 from shapetrace.patches.layout import in_format, like, suggested_format
 from shapetrace.patches.pooling import adaptive_average
-from shapetrace.patches.spellings import spellings
+from shapetrace.patches.spellings import spellings, within
 from shapetrace.patches.windows import as_sizes, per_axis, require_filled, window_counts
 
 _nn = torch._C._nn
@@ -69,6 +71,19 @@ def _register_upsampler(name: str, mode: str, axes: int, antialias: bool) -> Non
         keeps_format = mode in ("bilinear", "trilinear") or ("nearest" in mode and axes == 2)
         return in_format(input_size, grad_output.dtype, suggested_format(grad_output) if keeps_format else None)
 
+    @lowering(*within(_nn, name))
+    def lower_upsample(input: torch.Tensor, output_size: Any, *options: Any) -> Any:
+        """The form that ``interpolate`` calls takes the value of every size, whether it scales it or not."""
+        if len(options) != (1 if "nearest" in mode else 2) or not (options[-1] is None or is_list(options[-1])):
+            return NotImplemented
+        *corners, factors = options
+        if (output_size is None) == (factors is None):
+            return NotImplemented
+        if factors is not None:
+            output_size = [as_size(_scaled(*pair)) for pair in zip(meta_of(input).shape[2:], factors)]
+        scales = [None if isinstance(factor, torch.SymInt) else float(factor) for factor in factors or ()]
+        return getattr(torch.ops.aten, name).default(input, output_size, *corners, *scales)
+
 
 for _kind, _name in _UPSAMPLERS.items():
     _register_upsampler(_name, *_kind)
@@ -79,29 +94,9 @@ def _scaled(size: Dim, scale: Any) -> Dim:
         return size * as_dim(scale)
     if isinstance(scale, (TensorMeta, torch.Tensor)):
         raise TypeError("a tensor stands where a scale factor is expected")
-    return floor_scaled(size, float(scale))
-
-
-def _plan(
-    input: TensorMeta, size: Any, scale_factor: Any, mode: str, align_corners: Any, recompute: Any, antialias: bool
-) -> tuple[Shape, Sequence[Any]] | None:
-    """The output sizes and the scale factors of an interpolation. ``None`` leaves torch to find fault with it."""
-    axes = input.ndim - 2
-    given = scale_factor if size is None else size
-    each = given if is_list(given) else (given,) * axes
-    if (size is None) == (scale_factor is None) or len(each) != axes or (recompute and size is not None):
-        return None
-    if mode == "area":
-        usual = 1 <= axes <= 3 and not antialias
-    else:
-        usual = mode != "lanczos" or (not align_corners and hasattr(_nn, "_upsample_lanczos2d_aa"))
-        usual = usual and (mode, axes, bool(antialias)) in _UPSAMPLERS
-    if not usual or (align_corners is not None and ("nearest" in mode or mode == "area")):
-        return None
-    if size is not None:
-        return as_sizes([as_dim(one) if isinstance(one, torch.SymInt) else one for one in each]), (None,) * axes
-    scales = [None if recompute or isinstance(one, (torch.SymInt, Expr)) else one for one in each]
-    return tuple(map(_scaled, input.shape[2:], each)), scales
+    scaled = floor_scaled(size, float(scale))
+    # No formula follows the rounding of a factor such as 0.29.
+    return math.floor(pin(size) * float(scale)) if scaled is None else scaled
 
 
 @register(F.interpolate)
@@ -114,38 +109,20 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> TensorMeta:
-    plan = _plan(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    if plan is None:
+    """Options that do not go together are handed on, for torch to say what is wrong with them."""
+    axes = input.ndim - 2
+    given = scale_factor if size is None else size
+    each = given if is_list(given) else (given,) * axes
+    if (size is None) == (scale_factor is None) or len(each) != axes or (recompute_scale_factor and size is not None):
         return NotImplemented
     if mode == "area":
-        return adaptive_average(input.ndim - 2, input, plan[0])
-    return _upsample(input, plan[0], mode, input.ndim - 2, antialias)
-
-
-@lowering(F.interpolate)
-def lower_interpolate(
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Any:
-    """Torch's own route takes the value of each size to scale it."""
-    meta = meta_of(input)
-    try:
-        plan = _plan(meta, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    except TypeError:
+        usual = 1 <= axes <= 3 and not antialias
+    else:
+        usual = (mode, axes, bool(antialias)) in _UPSAMPLERS and mode != "lanczos"
+    if not usual or (align_corners is not None and ("nearest" in mode or mode == "area")):
         return NotImplemented
-    if plan is None:
-        return NotImplemented
-    axes, sizes = meta.ndim - 2, list(map(as_size, plan[0]))
-    if mode == "area":
-        return getattr(F, f"adaptive_avg_pool{axes}d")(input, sizes)
-    corners = () if "nearest" in mode else (bool(align_corners),)
-    scales = [None if scale is None else float(scale) for scale in plan[1]]
-    return getattr(torch.ops.aten, _UPSAMPLERS[mode, axes, bool(antialias)]).default(input, sizes, *corners, *scales)
+    sizes = each if scale_factor is None else tuple(map(_scaled, input.shape[2:], each))
+    return adaptive_average(axes, input, sizes) if mode == "area" else _upsample(input, sizes, mode, axes, antialias)
 
 
 @register(*spellings("grid_sampler grid_sampler_2d.default grid_sampler_3d.default cudnn_grid_sampler.default"))

@@ -25,13 +25,17 @@ from shapetrace.meta import (
 )
 from shapetrace.patches.dtypes import COMPLEX, FLOATS, HALVES, INEXACT, require_dtype, to_complex
 from shapetrace.patches.layout import compare, like
+from shapetrace.patches.spellings import within
 from shapetrace.patches.windows import covered_sizes, per_axis, window_counts
 
 _NONE, _BY_ROOT, _BY_COUNT = range(3)
 
 
 def _outermost_first(input: TensorMeta, axes: Sequence[int]) -> list[int]:
-    return sorted(axes, key=cmp_to_key(lambda first, second: compare(input.stride[second], input.stride[first])))
+    def order(first: int, second: int) -> int:
+        return compare(input.stride[second], input.stride[first])
+
+    return sorted(axes, key=cmp_to_key(order))
 
 
 def _transformed(input: TensorMeta, axes: list[int], last: Dim, dtype: torch.dtype) -> TensorMeta:
@@ -119,7 +123,7 @@ def _frame(n_fft: int, hop_length: Any, win_length: Any, window: Any) -> tuple[i
     return hop, width
 
 
-@lowering(torch._C._VariableFunctions.stft)
+@lowering(*within(torch._C._VariableFunctions, "stft"))
 def lower_stft(
     input: torch.Tensor,
     n_fft: int,

@@ -93,7 +93,7 @@ def _onednn(
 
 
 def _cudnn(kind: str, stack: Stack) -> tuple[Tensor, ...]:
-    hx, cx = (*stack.states, None)[:2]
+    hx, cx = stack.states[0], stack.states[1] if kind == "lstm" else None
     width = (hx if cx is None else cx).shape[2]
     # A module on a GPU keeps its weights in one buffer, so cuDNN's buffer takes no more memory.
     buffer = stack.params[0].detach().as_strided((sum(each.numel() for each in stack.params),), (1,))
@@ -101,7 +101,7 @@ def _cudnn(kind: str, stack: Stack) -> tuple[Tensor, ...]:
     options = (stack.batch_first, stack.dropout, stack.train, stack.bidirectional)
     batch_sizes = [] if stack.batch_sizes is None else [hx.shape[1]]
     results = torch._cudnn_rnn(
-        stack.input, stack.params, stack.params_each, buffer, hx, cx, *sizes, *options, batch_sizes, None
+        stack.input, list(stack.params), stack.params_each, buffer, hx, cx, *sizes, *options, batch_sizes, None
     )
     return results[: 1 + len(stack.states)]
 

@@ -8,12 +8,14 @@ from typing import Any
 from shapetrace.dims import Dim, Expr, ge, minimum
 from shapetrace.meta import Shape, TensorMeta, refuse, require
 
+_TOO_SMALL = "needs a {} of at least {}, got {}"
+
 
 def as_sizes(values: Sequence[Any]) -> Shape:
     """A list of sizes. Anything else is a ``TypeError``, so that the tracer reads a tensor that stands there."""
     if type(values) is TensorMeta:
         raise TypeError("a tensor stands where sizes are expected")
-    return tuple(size if type(size) is int or type(size) is Expr else _index(size) for size in values)
+    return tuple([size if type(size) is int or type(size) is Expr else _index(size) for size in values])
 
 
 def _index(size: Any) -> int:
@@ -25,11 +27,11 @@ def _index(size: Any) -> int:
 def per_axis(value: Any, count: int, name: str, least: int | None = None) -> Shape:
     """One size for each of ``count`` axes, from a list of them or from one for all."""
     sizes = as_sizes(value if isinstance(value, (tuple, list)) else (value,))
-    if len(sizes) not in (1, count):
-        refuse(f"needs one {name} or {count} of them, got {{}}", sizes)
+    if len(sizes) != count and len(sizes) != 1:
+        refuse("needs one {} or {} of them, got {}", name, count, sizes)
     if least is not None:
         for size in sizes:
-            require(ge(size, least), f"needs a {name} of at least {least}, got {{}}", size)
+            require(size >= least if type(size) is int else ge(size, least), _TOO_SMALL, name, least, size)
     return sizes if len(sizes) == count else sizes * count
 
 
@@ -65,4 +67,5 @@ def covered_sizes(counts: Shape, kernel: Shape, stride: Shape, padding: Shape, d
 
 def require_filled(sizes: Sequence[Dim], what: str) -> None:
     for size in sizes:
-        require(ge(size, 1), f"needs {what} that are not empty, got {{}}", tuple(sizes))
+        if type(size) is not int or size < 1:
+            require(ge(size, 1), "needs {} that are not empty, got {}", what, sizes)

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from shapetrace import GuardError, TraceError
 from support.layers import EXAMPLE, Layer, layout, real_layout, tensors_in
@@ -54,3 +55,10 @@ def test_an_empty_batch_is_taken_or_refused_as_by_torch(name):
     traced = layer.trace()
     outputs = traced.at({symbol: EXAMPLE[symbol] for symbol in traced.symbols}).outputs
     assert [(meta.shape, meta.dtype) for meta in outputs] == [(each.shape, each.dtype) for each in real]
+
+
+def test_a_scale_factor_that_no_formula_follows_pins_only_its_axis():
+    layer = Layer(torch.nn.Upsample(scale_factor=(0.29, 2)), "b 4 h w")
+    traced = layer.trace(example=EXAMPLE | {"h": 100})
+    assert traced.guards == ["h == 100"]
+    assert traced.at(b=3, h=100, w=5).outputs[0].shape == layer.call(torch.rand(3, 4, 100, 5)).shape == (3, 4, 28, 10)
