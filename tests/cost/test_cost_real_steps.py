@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shapetrace import trace
-from support.real_costs import measure
+from support.real_costs import allocated, measure
 from support.training_models import MODELS
 
 WAYS = ("inference", "plain", "checkpointed", "reentrant", "bfloat16")
@@ -25,7 +25,8 @@ SAMPLE = [
     ("llama", "checkpointed"),
     ("llama", "bfloat16"),
 ]
-CASES = [(name, way) for name in MODELS for way in WAYS] if os.environ.get("SHAPETRACE_FULL") else SAMPLE
+FULL = bool(os.environ.get("SHAPETRACE_FULL"))
+CASES = [(name, way) for name in MODELS for way in WAYS] if FULL else SAMPLE
 
 
 def prepare(name, way):
@@ -56,3 +57,21 @@ def test_costs_match_a_real_step(name, way):
         assert cost.saved_bytes == real.saved_bytes
         assert cost.peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
         assert sum(block.nbytes for block in cost.alive_at_peak) == cost.peak_bytes
+
+
+@pytest.mark.parametrize("name", MODELS if FULL else ["resnet18"])
+def test_the_peak_covers_what_the_profiler_sees(name):
+    """With no dispatch mode in the way, autograd adds gradients in place, and may need a little less."""
+    case = MODELS[name]
+    model, sizes = case.build(), case.sizes[-1]
+    cost = trace(model, case.specs(), backward=True, loss=case.loss).at(sizes).cost
+    inputs = case.inputs(sizes)
+
+    def step():
+        output = model(**inputs)
+        case.loss(output).backward()
+
+    resident = sum(block.nbytes for block in cost.blocks if block.born < 0)
+    tensors, everything = (cost.peak_bytes / (resident + most) - 1 for most in allocated(step))
+    print(f"\n{name}: peak {tensors:+.3%}, or {everything:+.1%} with workspace", end=" ")
+    assert -0.001 < tensors < 0.05

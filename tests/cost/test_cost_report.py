@@ -72,6 +72,17 @@ def test_on_cuda_adamw_borrows_a_copy_of_every_parameter():
     assert set(temporaries) == set(weights.values())
 
 
+def test_an_optimizer_that_draws_leaves_the_random_state():
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.add_(torch.randn_like(parameter))
+
+    before, weight = torch.get_rng_state(), TensorMeta((300, 40), torch.float32)
+    assert footprint(Noisy, {"weight": weight}, "cpu") == ([], [weight])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_an_optimizer_that_cannot_step_is_named():
     with pytest.raises(TraceError, match=r"cannot tell the state of LBFGS.*closure"):
         print(trace(mlp(), spec("batch 40"), backward=True, optimizer=torch.optim.LBFGS).cost)

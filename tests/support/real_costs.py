@@ -3,8 +3,10 @@
 import contextlib
 import gc
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
+from torch._C._profiler import _EventType
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +22,6 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.alive = {}
         self.peak = 0
-        self.levels = []
         self.note(resident)
 
     def note(self, tensors):
@@ -33,7 +34,6 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.note(result)
-        self.levels.append((func, sum(self.alive.values())))
         return result
 
 
@@ -44,7 +44,6 @@ class Measured:
     flops: int = 0
     backward_flops: int = 0
     grads: dict = field(default_factory=dict)
-    levels: list = field(default_factory=list)  # (op, bytes alive), to find where a prediction parts from it
 
 
 def _counter():
@@ -112,14 +111,36 @@ def measure(model, inputs, loss=None, autocast=None, optimizer=None):
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        kept = forward()
+        forward()
     aside = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
-    found.saved_bytes = sum(size for storage, size in saved.items() if storage not in aside and not storage.expired())
-    del kept
+    found.saved_bytes = sum(size for storage, size in saved.items() if storage not in aside)
 
     gc.collect()
     with LiveBytes([weights, inputs, list(optimizer.state.values()) if optimizer else []]) as live:
         step()
-    found.peak_bytes, found.levels = live.peak, live.levels
+    found.peak_bytes = live.peak
     model.zero_grad()
     return found
+
+
+def allocated(step):
+    """The most that `step` allocates, by the profiler: without and with the memory that is freed within one op."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    events, stack = [], [(event, None) for event in profile.profiler.kineto_results.experimental_event_tree()]
+    while stack:
+        event, op = stack.pop()
+        if event.tag == _EventType.Allocation:
+            events.append((event.start_time_ns, event.extra_fields.alloc_size, event.extra_fields.ptr, op))
+        stack += [(child, op or (event if event.name.startswith("aten::") else None)) for child in event.children]
+    events.sort(key=lambda event: event[0])
+    changes, born = [change for _, change, _, _ in events], {}
+    lasting = list(changes)
+    for index, (_, change, address, op) in enumerate(events):
+        if change > 0:
+            born[address] = index
+        elif address not in born:
+            changes[index] = lasting[index] = 0
+        elif op is not None and events[born[address]][3] is op:
+            lasting[index] = lasting[born[address]] = 0
+    return max(accumulate(lasting)), max(accumulate(changes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from math import prod
 from typing import Any, NamedTuple
 
@@ -46,7 +47,9 @@ class _Watch(TorchDispatchMode):
         self.at_most: dict[StorageWeakRef, tuple[int, TensorMeta]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        with torch.random.fork_rng(devices=[]) if draws else nullcontext():
+            result = func(*args, **(kwargs or {}))
         if any(returned.alias_info for returned in func._schema.returns):
             return result
         made = [tensor for tensor in tree_leaves(result) if isinstance(tensor, torch.Tensor) and tensor.ndim]
@@ -67,7 +70,6 @@ def footprint(make: Callable[..., Any], parameters: Mapping[str, TensorMeta], de
         return Footprint([], [])
     shapes = [tuple(map(int, meta.shape)) for meta in parameters.values()]
     scale = _Scale(shapes)
-    watch = _Watch(scale)
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             tiny = {}
@@ -78,9 +80,9 @@ def footprint(make: Callable[..., Any], parameters: Mapping[str, TensorMeta], de
             for group in optimizer.param_groups:
                 if device == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = True  # torch's default on CUDA, which updates all parameters at once
-            optimizer.step()
-            with watch:
-                optimizer.step()
+            for _ in range(2):
+                with _Watch(scale) as watch:
+                    optimizer.step()
     except Exception as error:
         name = getattr(getattr(make, "func", make), "__name__", "the optimizer")
         raise TraceError(f"cannot tell the state of {name}: a step on tiny parameters failed: {error}") from error

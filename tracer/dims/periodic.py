@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from fractions import Fraction
 from functools import lru_cache
 from math import gcd, lcm
 
-from shapetrace import dims
-from shapetrace.dims.conditions import EQ, Condition
+from shapetrace.dims.conditions import EQ, GE, NE, Condition
 from shapetrace.dims.expr import FLOOR, SYMBOL, Expr, terms_of
 from shapetrace.dims.polynomials import symbols_in
 
@@ -43,12 +43,23 @@ def allowed_residues(condition: Condition) -> tuple[Expr, int, frozenset[int]] |
     trend = _trend(condition.expr)
     if trend is None or trend[0] or trend[1] > LONGEST_PERIOD:
         return None
-    ((name, symbol),) = symbols_in(condition.expr).items()
+    (symbol,) = symbols_in(condition.expr).values()
     period = trend[1]
     # Rewrites may have used the symbol's lower bound, so sample above it.
     start = int(max(symbol.low, 0))
-    allowed = [value % period for value in range(start, start + period) if dims.evaluate(condition, {name: value})]
-    return symbol, period, frozenset(allowed)
+    sizes = range(start, start + period)
+    holds = {EQ: operator.eq, NE: operator.ne, GE: operator.ge}[condition.kind]
+    values = _column(condition.expr, sizes)
+    return symbol, period, frozenset(size % period for size, value in zip(sizes, values) if holds(value, 0))
+
+
+def _column(expr: Expr, sizes: range) -> list[int]:
+    """The values at all the sizes at once, of a formula that has a trend."""
+    values = [expr.const] * len(sizes)
+    for (factor,), coefficient in terms_of(expr):
+        parts, divisor = (sizes, 1) if factor.kind == SYMBOL else (_column(factor.args[0], sizes), factor.args[1])
+        values = [value + coefficient * (part // divisor) for value, part in zip(values, parts)]
+    return values
 
 
 def plain_stride(condition: Condition) -> tuple[Expr, int, int] | None:

@@ -107,9 +107,19 @@ def may_factor(expr: Expr) -> bool:
     return len(expr.terms) > 1 and all(monomial[0] in multiplied for monomial, _ in expr.terms)
 
 
+def _connected(expr: Expr) -> bool:
+    """In a product of sums, each atom of one meets each atom of the other. A sum of areas falls apart."""
+    groups = [set(monomial) for monomial, _ in expr.terms]
+    common = set.intersection(*groups)
+    near = groups[0] - common
+    for _ in range(2):
+        near = near.union(*[group - common for group in groups if not near.isdisjoint(group)])
+    return not near or all(group - common <= near for group in groups)
+
+
 def _likely_factors(expr: Expr) -> list[Expr]:
     """Sums that may divide `expr`, whatever its constant. It is a guess, which division checks."""
-    if len(expr.terms) > _MOST_TERMS or not may_factor(expr):
+    if len(expr.terms) > _MOST_TERMS or not may_factor(expr) or not _connected(expr):
         return []
     found: list[Expr] = []
     for variable in dict.fromkeys(expr.terms[0][0]):
