@@ -3,6 +3,7 @@
 from shapetrace.patches import (  # noqa: F401
     activations,
     blends,
+    composites,
     copies,
     data_sized,
     draws,

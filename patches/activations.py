@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from shapetrace.dims import eq
-from shapetrace.meta import CUDA, TensorMeta, mutates, refuse, register, require, same_dtype, wrap_axis
+from shapetrace.meta import CUDA, TensorMeta, refuse, register, require, same_dtype, wrap_axis
 from shapetrace.patches.arguments import Rule, overwrite, replaced, require_broadcast, stretches
 from shapetrace.patches.dtypes import FLOATS, INEXACT, REALS, result_type, supported
 from shapetrace.patches.layout import like
@@ -115,7 +115,6 @@ def rrelu(
 
 @with_in_place("rrelu_with_noise.default")
 def rrelu_with_noise(input: TensorMeta, noise: TensorMeta, *options: Any) -> TensorMeta:
-    mutates(noise)
     return rrelu(input, *options[:3])
 
 

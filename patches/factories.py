@@ -13,6 +13,7 @@ from shapetrace.meta import Real, Shape, TensorMeta, decide, gradient_from, pin,
 from shapetrace.patches.arguments import is_tensor, require_sizes, sizes_of
 from shapetrace.patches.copies import on, require_fill
 from shapetrace.patches.dtypes import (
+    FLOATS,
     NUMBERS,
     REALS,
     as_dtype,
@@ -26,6 +27,7 @@ from shapetrace.patches.spellings import overloads, spellings
 
 # Up to this denominator, arithmetic on a float and any real size is exact.
 _EXACT = 1024
+WINDOWS = spellings("bartlett_window blackman_window hamming_window hann_window")
 
 
 def made(
@@ -170,4 +172,12 @@ def linspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any)
             refuse("cannot give complex steps the dtype {}", result.dtype)
         if result.shape[0] not in (0, 1):
             supported(result.dtype, NUMBERS)
+    return result
+
+
+@register(*WINDOWS)
+def window(window_length: Any, periodic: bool = True, **options: Any) -> TensorMeta:
+    result = made(sizes_of((window_length,)), **options)
+    if result is not NotImplemented:
+        supported(result.dtype, FLOATS)
     return result

@@ -62,7 +62,7 @@ class _Picked(NamedTuple):
         return (*(values[axis] for axis in self.before), *middle, *(values[axis] for axis in self.after))
 
 
-def _span(index: Any) -> int:
+def span(index: Any) -> int:
     """How many axes of the tensor an index uses up."""
     if is_tensor(index):
         return index.ndim if index.dtype in _MASKS else 1
@@ -70,22 +70,22 @@ def _span(index: Any) -> int:
 
 
 def _pick(input: TensorMeta, indices: Indices) -> _Picked:
-    if sum(1 if index is None else _span(index) for index in indices) > input.ndim:
+    if sum(1 if index is None else span(index) for index in indices) > input.ndim:
         refuse("has too many indices for a {}-D tensor", input.ndim)
     axis, axes, tensors, counts = 0, [], [], []
     for index in indices:
-        span = 1 if index is None else _span(index)
+        count = 1 if index is None else span(index)
         if index is not None:
             require_dtype(index.dtype, (torch.int64, torch.int32, *_MASKS), "index")
             if index.device == CUDA and input.device == CPU:
                 refuse("cannot index a cpu tensor with a cuda tensor")
-            axes += range(axis, axis + span)
+            axes += range(axis, axis + count)
             if index.dtype in _MASKS:
-                require_shape(index, input.shape[axis : axis + span], "a mask")
+                require_shape(index, input.shape[axis : axis + count], "a mask")
                 counts.append(index.numel())
             else:
                 tensors.append(index)
-        axis += span
+        axis += count
     if not axes:
         refuse("needs at least one index")
     shape = broadcast_shapes((1,) if counts else (), *(tensor.shape for tensor in tensors))
@@ -198,7 +198,7 @@ def _literal(values: Any, size: Dim, axis: int) -> TensorMeta:
 
 def _apply_basic(input: TensorMeta, items: list[Any]) -> tuple[TensorMeta, Indices]:
     """The view that ints, slices and None give, and the index tensors that are left to apply to it."""
-    spare = input.ndim - sum(map(_span, items))
+    spare = input.ndim - sum(map(span, items))
     if spare < 0:
         refuse("has too many indices for a {}-D tensor", input.ndim)
     axis, indices = 0, []
@@ -211,7 +211,7 @@ def _apply_basic(input: TensorMeta, items: list[Any]) -> tuple[TensorMeta, Indic
         if isinstance(item, slice):
             if item != slice(None):
                 input = slice_(input, axis, item.start, item.stop, 1 if item.step is None else item.step)
-        elif _span(item) == 0:
+        elif span(item) == 0:
             input = unsqueeze(input, axis)
             if item is not None:
                 index = TensorMeta((1,), torch.bool) if is_tensor(item) else TensorMeta((int(item),), torch.int64)
@@ -228,7 +228,7 @@ def _apply_basic(input: TensorMeta, items: list[Any]) -> tuple[TensorMeta, Indic
         else:
             index = _literal(item, input.shape[axis], axis)
         indices.append(index)
-        axis += 1 if index is None else _span(index)
+        axis += 1 if index is None else span(index)
     while indices and indices[-1] is None:
         indices.pop()
     return input, indices

@@ -12,6 +12,7 @@ from shapetrace.meta import (
     CUDA,
     TensorMeta,
     data_size,
+    pin,
     refuse,
     register,
     require,
@@ -35,7 +36,7 @@ from shapetrace.patches.dtypes import INDICES, promote, require_dtype
 from shapetrace.patches.layout import in_format, like, suggested_format
 from shapetrace.patches.reshapes import view_strides
 from shapetrace.patches.spellings import overloads, spellings
-from shapetrace.patches.views import unsqueeze
+from shapetrace.patches.views import transpose, unsqueeze
 
 
 def _joined(shape: Any, tensors: Any) -> TensorMeta:
@@ -159,6 +160,17 @@ def flip(input: TensorMeta, *spread: Any, dims: Any = None) -> TensorMeta:
         return NotImplemented
     wrap_axes(axes, input.ndim)
     return like(input)
+
+
+@register(*spellings(overloads("rot90")))
+def rot90(input: TensorMeta, k: int = 1, dims: Any = (0, 1)) -> TensorMeta:
+    if len(dims) != 2:
+        refuse("needs 2 dimensions to rotate in, got {}", dims)
+    axes, turns = wrap_axes(dims, input.ndim), pin(k) % 4
+    if turns == 0:
+        return TensorMeta(input.shape, input.dtype)
+    turned = transpose(like(input), *axes) if turns % 2 else like(input)
+    return TensorMeta(turned.shape, input.dtype, turned.stride)
 
 
 @register(torch.meshgrid)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import torch
 
-from shapetrace.dims import Dim, ge, gt
+from shapetrace.dims import Dim, ge, gt, total
 from shapetrace.meta import (
     CUDA,
     Shape,
@@ -14,6 +15,7 @@ from shapetrace.meta import (
     broadcast_shapes,
     decide,
     dense_strides,
+    mutates,
     refuse,
     register,
     require_equal,
@@ -23,7 +25,7 @@ from shapetrace.meta import (
 from shapetrace.patches import views
 from shapetrace.patches.arguments import least, most, wrap_axes
 from shapetrace.patches.copies import view_copy
-from shapetrace.patches.dtypes import COMPLEX, NUMBERS, supported
+from shapetrace.patches.dtypes import COMPLEX, NUMBERS, promote, supported
 from shapetrace.patches.reductions import sum_
 from shapetrace.patches.spellings import overloads, spellings, with_in_place
 
@@ -63,11 +65,29 @@ def triangle(input: TensorMeta, diagonal: Any = 0) -> TensorMeta:
     return TensorMeta(input.shape, input.dtype)
 
 
+@register(*spellings("fill_diagonal_"))
+def fill_diagonal_(input: TensorMeta, fill_value: Any, wrap: bool = False) -> TensorMeta:
+    _require_matrices(input)
+    for size in input.shape if input.ndim > 2 else ():
+        require_equal(size, input.shape[0], "sizes in all dimensions")
+    return mutates(input)
+
+
+@register("aten.block_diag.default")
+def block_diag(tensors: list[TensorMeta]) -> TensorMeta:
+    if not tensors:
+        return NotImplemented
+    for tensor in tensors:
+        require_rank((0, 1, 2), block=tensor)
+    sides = zip(*((1, 1, *tensor.shape)[-2:] for tensor in tensors))
+    return TensorMeta(map(total, sides), reduce(promote, [tensor.dtype for tensor in tensors]))
+
+
 @register(*spellings(overloads("trace")))
 def trace(input: TensorMeta) -> TensorMeta:
     require_rank(2, input=input)
     if input.device != CUDA:
-        supported(input.dtype, NUMBERS - {torch.float16, torch.bfloat16})
+        supported(input.dtype, NUMBERS)
     return sum_(input)
 
 

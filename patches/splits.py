@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from shapetrace.dims import Dim, ceil_div, eq, ge, gt, total
-from shapetrace.meta import TensorMeta, data_size, decide, pin, refuse, register, require, require_rank, simplify
-from shapetrace.patches.arguments import is_list, is_tensor, listed, most, require_sizes
-from shapetrace.patches.dtypes import require_dtype
+from shapetrace.dims import Dim, ceil_div, eq, ge, gt, le, total
+from shapetrace.meta import TensorMeta, decide, pin, refuse, register, require, simplify
+from shapetrace.patches.arguments import at_example, is_list, is_tensor, listed, require_sizes
 from shapetrace.patches.spellings import spellings
 from shapetrace.patches.views import cut_axis, part, select, slice_
 
@@ -20,6 +19,22 @@ Parts = tuple[TensorMeta, ...]
 
 def _parts(input: TensorMeta, axis: int, lengths: Sequence[Dim]) -> Parts:
     return tuple(part(input, axis, start, length) for start, length in zip(accumulate(lengths, initial=0), lengths))
+
+
+def _count_parts(size: Dim, length: Dim) -> int:
+    """How many parts of this length cover the size. The guard is the range of sizes with that many."""
+    count = simplify(ceil_div(size, length))
+    if type(count) is int:
+        return max(count, 1)
+    parts = 1
+    while at_example(gt(size, length * parts)):
+        parts += 1
+    # Where data decides the size, the example had no answer, and this asks for one.
+    while not decide(le(size, length * parts)):
+        parts += 1
+    if parts > 1:
+        decide(gt(size, length * (parts - 1)))
+    return parts
 
 
 def _even_parts(input: TensorMeta, axis: int, length: Dim, count: int) -> Parts:
@@ -48,7 +63,7 @@ def split(input: TensorMeta, split_size: Any, dim: int = 0) -> Parts:
         require(ge(split_size, 0), "needs a split size of at least 0, got {}", split_size)
         return _parts(input, axis, [0])
     require(gt(split_size, 0), "needs a split size above 0, got {}", split_size)
-    return _even_parts(input, axis, split_size, pin(most(ceil_div(size, split_size), 1)))
+    return _even_parts(input, axis, split_size, _count_parts(size, split_size))
 
 
 @register(torch.split)
@@ -67,17 +82,13 @@ def chunk(input: TensorMeta, chunks: Any, dim: int = 0) -> Parts:
     length = simplify(ceil_div(size, count))
     # Chunks are rounded up, so the last ones may be left with nothing. An empty tensor keeps them all.
     if length * count != size and not decide(gt(size, length * (count - 1)), True) and decide(gt(size, 0)):
-        count = pin(ceil_div(size, length))
+        count = _count_parts(size, length)
     return _even_parts(input, axis, length, count)
 
 
 @register(*spellings("tensor_split"))
 def tensor_split(input: TensorMeta, indices_or_sections: Any, dim: int = 0) -> Parts:
     axis = cut_axis(input, dim)
-    if is_tensor(indices_or_sections) and indices_or_sections.shape:
-        require_rank(1, indices=indices_or_sections)
-        require_dtype(indices_or_sections.dtype, (torch.int64,), "indices")
-        return _parts(input, axis, [data_size(input.shape[axis]) for _ in range(pin(indices_or_sections.numel()) + 1)])
     if is_tensor(*listed(indices_or_sections)):
         return NotImplemented
     if is_list(indices_or_sections):

@@ -11,9 +11,10 @@ from support.rules import agrees, cases, refuses
     x.max(), x.max(1), x.min(x), x.amax((0, 1)), x.argmin(0, True), x.aminmax(dim=0), x.median(1), x.mode() | a b
     x.mT.cumsum(0), x.clone().cumprod_(1), x.cummax(0), x.float().logcumsumexp(1), x.median() | a b: int
     x.mT.sort(0), x.argsort(), x.topk(3), x.kthvalue(2, 0), x.histc(x.shape[0]) | a b
-    torch.histogram(x, x.shape[0]), torch.histogram(x, x.new_ones(3).cumsum(0)), torch.histogramdd(x, (2, 3)) | a 2
+    torch.histogram(x, 4), torch.histogram(x, x.new_ones(3).cumsum(0)), torch.histogramdd(x, (2, 3)) | a 2
     x.diag(1), x[:, 0].diag(-1), x.diag_embed(2, 0, 2), x.trace(), x.pinverse(), torch.geqrf(x) | a b
     torch.linalg.solve_triangular(x, y, upper=True), torch.cholesky_solve(y, x) | a a | 2 b c
+    torch.block_diag(x, x[0]), x.clone().fill_diagonal_(0), torch.hann_window(x.shape[0]) | a b
     torch.linalg.lstsq(x, y) | a b | a c
     x.topk(y.shape[0], 0) | a | b
     torch.searchsorted(x, y), torch.bucketize(y, x[0], out_int32=True), torch.isin(x, y) | a b | c 2

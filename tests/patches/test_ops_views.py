@@ -30,7 +30,7 @@ from support.rules import agrees, cases, refuses
     torch.view_as_real(torch.view_as_complex(x)) | a b 2
     x.split(x.shape[1] // 3, 1), x.chunk(3, -1), torch.split(x, [2, 4], 1), x.unbind(1), aten.split(x, 4, 1) | a 6
     x.split([1, x.shape[0] - 1]), x.tensor_split(3), x.tensor_split([1, 4]), x.repeat(2).chunk(2) | a
-    x.tensor_split(y) | a | 2: long
+    x.tensor_split(torch.tensor([1, 3])) | a
     x.mT.contiguous(), x.mT.clone(), x[:, ::2].clone(), x.mT.half(), x.to("cpu", torch.long), x.type_as(y) | a b | : int
     x.contiguous(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last).double() | a b 2 c
     x.type(torch.LongTensor), x.type("torch.HalfTensor"), x.cpu(), x.to(y, copy=True), aten._to_copy(x.mT) | a b | : int

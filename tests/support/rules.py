@@ -123,6 +123,25 @@ def _compare(function, example, general_from, guarded, operands, points, strides
     return traced
 
 
+def differentiates(function, *operands):
+    """Assert that tracing backward leaves no guard, and that its results are the real ones at other sizes."""
+
+    def step(*tensors):
+        results = tensors_in(function(*(tensor * 1 if tensor.requires_grad else tensor for tensor in tensors)))
+        return sum(result.sum() for result in results if result.requires_grad), results
+
+    example, other = {"a": 6, "b": 4, "k": 3}, {"a": 3, "b": 7, "k": 5}
+    specs = [
+        spec([str(axis) for axis in _parts(operand)[0]], like=tensor, requires_grad=tensor.is_floating_point())
+        for operand, tensor in zip(operands, real_operands(operands, example))
+    ]
+    traced = trace(step, tuple(specs), backward=True)
+    assert not traced.guards
+    real = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in real_operands(operands, other)]
+    there = traced.at({name: other[name] for name in other if name in traced.symbols})
+    assert_same(there.outputs, tensors_in(step(*real)), f"at {other}")
+
+
 def refuses(function, *operands, match=None):
     """Assert that PyTorch refuses these operands of plain sizes, and that the trace does so with a ``ShapeError``."""
     assert _run(function, operands, {}) is None, "the real function runs"
