@@ -2,8 +2,9 @@
 
     python benchmarks/viewer.py
 
-Each time is the median of five fresh pages, and runs until the frame that shows the result has been drawn. The exit
-status is 1 if any is over its limit.
+Each time is the median of five fresh pages, and runs until the frame that shows the result has been drawn. Beside it
+stands the CPU time of the page's thread, which a busy machine changes less. The exit status is 1 if a time on the clock
+is over its limit.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Locator, sync_playwright
 from rich.console import Console
 from rich.table import Table
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -33,10 +34,12 @@ WATCH_OPENING = f"""window.opened = new Promise((resolve) => addEventListener("D
 }}))"""
 TIMED = f"""async (element, type) => {{
   if (type === "input") element.stepUp();
-  const start = performance.now();
-  element.dispatchEvent(new Event(type));
+  const [before, start] = [document.getElementById("scene").textContent, performance.now()];
+  element.dispatchEvent(new UIEvent(type));
   {DRAWN};
-  return performance.now() - start;
+  const time = performance.now() - start;
+  if (document.getElementById("scene").textContent === before) throw new Error("the graph did not change");
+  return time;
 }}"""
 
 
@@ -55,29 +58,39 @@ def flat(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def measure(browser: Browser, path: Path) -> tuple[float, float, float]:
-    """The time to open, the slowest of three folds that each open a closed box, and a slider's step."""
+def measure(browser: Browser, path: Path) -> list[float]:
+    """Clock and CPU time of opening, of the slowest of three folds that each open a box, and of a slider's step."""
     page = browser.new_page(viewport={"width": 1280, "height": 860})
     page.add_init_script(WATCH_OPENING)
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
     page.goto(path.as_uri())
     opening = page.evaluate("window.opened")
-    folds = []
-    for _ in range(3):
-        closed = page.locator(".closed .chevron")
-        folds.append(closed.nth(closed.count() * 2 // 3).evaluate(TIMED, "click"))
-    slider = page.get_by_role("slider").first.evaluate(TIMED, "input")
+
+    def cpu() -> float:
+        metrics = tools.send("Performance.getMetrics")["metrics"]
+        return 1000 * next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
+
+    def timed(target: Locator, event: str) -> tuple[float, float]:
+        element, start = target.element_handle(), cpu()
+        return element.evaluate(TIMED, event), cpu() - start
+
+    times = [opening, cpu()]
+    closed = page.locator(".closed .chevron")
+    times += map(max, zip(*(timed(closed.nth(closed.count() // 2), "click") for _ in range(3))))
+    times += timed(page.get_by_role("slider").first, "input")
     page.close()
-    return opening, max(folds), slider
+    return times
 
 
 def main() -> int:
     cases = [
         ("Llama-7B", lambda: llama(32, backward=False), 1000),
         ("Llama-7B, training", lambda: llama(32, backward=True), 1000),
-        ("Llama, 140 layers", lambda: llama(140, backward=False), 2000),
+        ("Llama, 160 layers", lambda: llama(160, backward=False), 2000),
         ("Flat function", lambda: trace(flat, spec("batch 8")), 2000),
     ]
-    table = Table("Trace", "Nodes", "Page (MB)", "Open (ms)", "Fold (ms)", "Slider (ms)")
+    table = Table("Trace", "Nodes", "Page (MB)", "Open", "Fold", "Slider")
     within = True
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
@@ -85,10 +98,11 @@ def main() -> int:
             t, path = make(), Path(folder, "trace.html")
             t.to_html(path)
             times = [statistics.median(runs) for runs in zip(*(measure(browser, path) for _ in range(RUNS)))]
-            within &= times[0] < opening_limit and max(times[1:]) < ANSWER_LIMIT
+            within &= times[0] < opening_limit and max(times[2::2]) < ANSWER_LIMIT
             size = f"{path.stat().st_size / 1e6:.1f}"
-            table.add_row(name, f"{len(t.graph.nodes):,}", size, *(f"{time:.0f}" for time in times))
-        table.caption = f"Chromium {browser.version}"
+            cells = (f"{clock:.0f} ({cpu:.0f})" for clock, cpu in zip(times[::2], times[1::2]))
+            table.add_row(name, f"{len(t.graph.nodes):,}", size, *cells)
+        table.caption = f"Milliseconds on the clock (and of CPU), in Chromium {browser.version}"
         browser.close()
     Console().print(table)
     return 0 if within else 1
