@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -116,7 +117,9 @@ def _model(name: str, dtype: torch.dtype, autocast: torch.dtype | None, batch: i
     model = MODELS[name]
     sizes = {**model.sizes[0], "batch": batch}
     inputs = {key: x.to(dtype) if x.is_floating_point() else x for key, x in model.inputs(sizes).items()}
-    specs = {key: spec(model.axes, x.dtype) for key, x in inputs.items()}
+    # Traced at the real step's sizes, so that a size pinned by mistake costs none of the comparisons.
+    axes = [f"{name}={sizes[name]}" if name in sizes else name for name in re.sub(r"=\d+", "", model.axes).split()]
+    specs = {key: spec(axes, x.dtype) for key, x in inputs.items()}
     return Step(model.build().to(dtype), inputs, specs, sizes, model.loss, autocast, whole=True)
 
 

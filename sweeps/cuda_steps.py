@@ -146,6 +146,7 @@ def check(step: Step, device: str, found: dict[str, Any]) -> None:
     found["routes"] = Counter(each.route for each in report.checked)
     problems += [*map(str, report.mismatches), *(f"{each.op} was skipped: {each.reason}" for each in report.skipped)]
     problems += report.notes
+    problems += [f"{guard.op} pinned a size at {guard.source}: {guard}" for guard in t._recording.pinned.values()]
     if step.whole:
         peak = found["peak"]
         peak["predicted"] = predicted = t.at(step.sizes).cost.peak_bytes

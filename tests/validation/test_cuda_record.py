@@ -77,15 +77,16 @@ def bare(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cpu_run(bare):
     folder, run = bare
-    done = run(
-        "--device", "cpu", "--only", "^(unet|bert|lstm|layer_norm|attention by efficient), float32$|bag max|^layer"
-    )
+    with (folder / "sweeps/cuda_cases.py").open("a") as file:
+        file.write("import os\nreal = cases\ncases = lambda device: {'crash': lambda: os._exit(11), **real(device)}\n")
+    done = run("--device", "cpu", "--only", "^(unet|bert|lstm|attention by efficient), float32$|bag max|^layer|crash")
     return done, json.loads((folder / "sweep-results/cpu_check.json").read_text())
 
 
 def test_the_command_runs_from_a_bare_checkout(bare, cpu_run):
     done, record = cpu_run
-    assert "0 differ, 1 did not run" in done.stdout and done.returncode == 1, done.stdout + done.stderr
+    assert "1 differ, 1 did not run" in done.stdout and done.returncode == 1, done.stdout + done.stderr
+    assert record["cases"]["crash"]["problems"] == ["the process ended with status 11"]
     assert record["cases"]["bert, float32"]["not_run"] == "transformers is not installed"
     unet = record["cases"]["unet, float32"]
     assert unet["routes"]["extension"] and unet["ops"]["aten.convolution_backward.default"] == 8
@@ -103,6 +104,12 @@ def test_a_replay_tells_a_true_record_from_a_changed_one(cpu_run):
     changed["result"][1]["tensor"][0] = "float16"
     (problem,) = replayed({"device": "cpu", "cases": {"case": {"calls": [changed]}}})
     assert problem == "case: aten.native_layer_norm.default[1]: dtype: predicted float32, real float16"
+
+
+def test_cases_past_the_time_limit_are_listed():
+    from cuda_check import results
+
+    assert [found["not_run"] for _, found in results(["a", "b"], "cpu", 0)] == ["the time limit came first"] * 2
 
 
 def test_every_cuda_case_that_needs_no_library_traces():

@@ -49,6 +49,7 @@ PICKY = {
     "probabilities": (lambda x: F.binary_cross_entropy(x, x.detach()) + x.multinomial(1), X),
     "a mask": (lambda x, mask: x[mask].exp(), (X, MASK)),
     "a mask and its values": (assign, (X, MASK)),
+    "few values": (lambda x, mask: x.masked_scatter(mask, x[0, :2]), (X, MASK)),
     "unique": (lambda x, i: x[i.unique()], (X, IDS)),
     "counts": (lambda x, i: x.repeat_interleave(i, 0, output_size=9), (X, IDS)),
     "cholesky": (torch.linalg.cholesky, spec("n=3 n=3", requires_grad=True)),

@@ -145,7 +145,7 @@ def _tasks(recording: Recording, steps: list[Step]) -> list[_Task]:
     """The graph's calls, and then the ATen calls, each in the order in which they run."""
     graphs = {"forward": recording.graph, "backward": recording.backward_graph}
     nodes = {(phase, node.name): node for phase, graph in graphs.items() if graph for node in graph.nodes}
-    inside = defaultdict(list)
+    inside: dict[tuple[str, str], list[Dim]] = defaultdict(list)
     for step in steps:
         inside[step.phase, step.node] += [allocation.nbytes for allocation in step.allocated]
     tasks: dict[Call, _Task] = {}
@@ -233,8 +233,9 @@ class _Run:
         text = _text(arguments)
         layouts = _layouts([arguments, call.result], values.known)
         # A call that decides a size runs in every pass, since later calls need that size.
-        key = (call.target, task.modes, task.below_autograd, text, layouts, general, values.trial if fresh else None)
-        key = (*key, call if "<" in text else None)
+        trial = values.trial if fresh else None
+        identity = call if "<" in text else call.target  # the text does not tell one <object> from another
+        key = (identity, task.modes, task.below_autograd, text, layouts, general, trial)
         if key in self.done:
             return
         self.done.add(key)
@@ -282,7 +283,7 @@ class _Run:
                 result = self._call(task, route, arguments, values, filling)
             except Exception as error:
                 return error.with_traceback(None)  # which would keep the tensors alive
-            options = {"fresh": fresh, "strides": general, "gradients": not task.below_autograd}
+            options: dict[str, Any] = {"fresh": fresh, "strides": general, "gradients": not task.below_autograd}
             return list(differences(task.call.result, result, values, place=self.kernels.place, **options))
 
         errors = []

@@ -70,7 +70,7 @@ def real_tensor(meta: TensorMeta, device: torch.device, filling: Filling, least:
     count, dtype = max(extent(meta), least), meta.dtype
     if dtype is torch.bool:
         storage = torch.zeros(count, dtype=dtype, device=device)
-        storage[meta.offset :: 2] = filling.true is None  # type: ignore[misc]
+        storage[meta.offset :: 2] = filling.true is None
     elif _is_integer(dtype) and filling.integer is None:
         storage = torch.arange(count, device=device).to(dtype)
     elif _is_integer(dtype):
@@ -80,7 +80,7 @@ def real_tensor(meta: TensorMeta, device: torch.device, filling: Filling, least:
     else:
         # Between 0 and 1 a number is a valid probability, variance, divisor and argument of a logarithm.
         storage = torch.empty(count, dtype=torch.float32, device=device).uniform_(0.1, 0.9).to(dtype)
-    tensor = storage.new_empty(0).set_(storage.untyped_storage(), meta.offset, meta.shape, meta.stride)  # type: ignore[call-overload]
+    tensor = storage.new_empty(0).set_(storage.untyped_storage(), meta.offset, meta.shape, meta.stride)  # type: ignore[arg-type]
     if dtype is torch.bool and filling.true:
         places = torch.arange(count, device=device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         storage[places.flatten()[: filling.true]] = True
@@ -144,7 +144,15 @@ def _true(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
         tensor.fill_(1)
 
 
+def _select_nothing(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
+    """On CUDA, a mask that wants more values than there are ends the process, so there is no second try."""
+    for tensor in tensors:
+        if tensor.dtype is torch.bool:
+            tensor.fill_(False)
+
+
 _SPECIAL = {
+    **dict.fromkeys(["masked_scatter", "masked_scatter_", "masked_scatter_backward"], _select_nothing),
     **dict.fromkeys(["cholesky", "linalg_cholesky", "linalg_cholesky_ex"], _positive_definite),
     **dict.fromkeys([*_RNNS, "_pad_packed_sequence"], _batch_sizes),
     **dict.fromkeys(["_assert", "_assert_async"], _true),
