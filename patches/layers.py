@@ -8,6 +8,7 @@ from shapetrace.patches import (  # noqa: F401
     dropout,
     einsum,
     embedding,
+    folding,
     losses,
     normalization,
     padding,

@@ -26,6 +26,7 @@ from shapetrace.meta import (
 )
 from shapetrace.patches.arguments import is_list, require_broadcast
 from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype, result_type
+from shapetrace.patches.folding import OLD_TORCH
 from shapetrace.patches.layout import is_contiguous, like
 from shapetrace.patches.pointwise import elementwise
 
@@ -78,7 +79,10 @@ def lower_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     """Under CUDA autocast the logarithms keep the input's dtype, and the sums after them are float32."""
-    if meta_of(input).device != CUDA or not torch.is_autocast_enabled("cuda"):
+    soft = target.is_floating_point()
+    # Older releases take the value of each size where the targets are probabilities.
+    pins = OLD_TORCH and soft and not torch.is_autocast_enabled("cpu")
+    if not (pins or (input.is_cuda and torch.is_autocast_enabled("cuda"))):
         return NotImplemented
     axis = min(input.ndim - 1, 1)
     logarithms, classes = torch.log_softmax(input, axis, input.dtype), input.shape[axis]
@@ -86,12 +90,13 @@ def lower_cross_entropy(
     def weighted(terms: torch.Tensor) -> torch.Tensor:
         return terms if weight is None else terms * weight.view(-1, *(1,) * (input.ndim - axis - 1))
 
-    if target.is_floating_point():
+    if soft:
+        require_shape(meta_of(target), meta_of(input).shape, "a target")
         if label_smoothing:
             target = target * (1 - label_smoothing) + label_smoothing / classes
         terms = weighted(logarithms * target)
         loss = -terms.sum(axis) if reduction == _NONE else -terms.sum()
-        return loss / (input.numel() // classes) if reduction == _MEAN else loss
+        return torch.ops.aten.div.Scalar(loss, input.numel() // classes) if reduction == _MEAN else loss
     loss = torch.ops.aten.nll_loss_nd(logarithms, target, weight, reduction, ignore_index)
     if not label_smoothing:
         return loss
@@ -141,6 +146,17 @@ def distance_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN,
 def huber_loss(input: TensorMeta, target: TensorMeta, reduction: int = _MEAN, delta: Any = 1.0) -> TensorMeta:
     require(delta > 0, "needs a delta above 0, got {}", delta)
     return distance_loss(input, target, reduction)
+
+
+@register(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+def functional_distance_loss(
+    input: TensorMeta, target: TensorMeta, *, reduction: str = "mean", beta: Any = 1.0, delta: Any = 1.0, **rare: Any
+) -> TensorMeta:
+    plain = input.dtype is target.dtype and input.dtype in FLOATS and input.shape == target.shape
+    if not plain or reduction not in _REDUCTIONS or any(each is not None for each in rare.values()):
+        return NotImplemented
+    huber_loss(input, target, _NONE, delta)
+    return distance_loss(input, target, _REDUCTIONS[reduction], beta)
 
 
 @register("aten.mse_loss_backward.default", "aten.smooth_l1_loss_backward.default", "aten.huber_loss_backward.default")

@@ -205,3 +205,8 @@ def test_cudnn_runs_an_lstm_in_float16_under_any_autocast():
 def test_cudnn_refuses_the_backward_of_an_rnn_in_eval_mode():
     with pytest.raises(ShapeError, match="training mode"):
         Layer(nn.GRU(3, 4).eval(), "s b 3").trace(backward=True, device="cuda")
+
+
+def test_cuda_math_attention_keeps_a_mask_for_its_dropout():
+    layer = Layer(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "b 4 s 8: float64")
+    assert results_of(layer, "native_dropout")[1] == ["float64[b, 4, s, s]", "bool[b, 4, s, s]"]

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from shapetrace import spec, trace
+from shapetrace.meta.registry import LOWERINGS
+from shapetrace.patches import folding
 from support.layers import EXAMPLE, Layer, real_step, traced_calls
 from support.layers_table import LAYERS, REWRITTEN
 
@@ -91,3 +93,13 @@ def test_grouped_mm_with_offsets_has_the_real_gradients():
 
     layer = Layer(experts, "s 8: bfloat16", "4 16 8: bfloat16", "4: int32")
     assert working(traced_calls(layer.trace(backward=True), SIZES)) == working(real_step(layer, SIZES)[0])
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name.startswith(("matmul", "linear s"))])
+def test_the_lowering_of_matmul_for_older_releases_makes_the_real_calls(name, autocast, monkeypatch):
+    for target in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__):
+        monkeypatch.setitem(LOWERINGS, target, folding.lower_matmul)
+    monkeypatch.setitem(LOWERINGS, F.linear, folding.lower_linear)
+    traced = traced_calls(LAYERS[name].trace(backward=True, autocast=autocast), SIZES)
+    assert working(traced) == working(real_step(LAYERS[name], SIZES, autocast)[0])

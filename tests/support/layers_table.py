@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shapetrace.patches.folding import OLD_TORCH
 from support.layers import Layer
 
 attend = F.scaled_dot_product_attention
@@ -36,6 +37,9 @@ PRODUCTS = {
     "matmul folded": Layer(lambda x, y: x @ y, "b s 8", "8 t"),
     "matmul matrix first": Layer(torch.matmul, "s 8", "b 8 t"),
     "matmul vector first": Layer(torch.matmul, "8", "b 8 t"),
+    "matmul vector last": Layer(torch.matmul, "b s t 8: swapped", "8: fixed"),
+    "matmul one matrix": Layer(torch.matmul, "b s 8", "1 8 t"),
+    "matmul fixed matrix": Layer(torch.matmul, "s 8: fixed", "b 8 t"),
     "addmm": Layer(partial(torch.addmm, beta=0.5), "d", "s t", "t d"),
     "baddbmm": Layer(torch.baddbmm, "b 1 d", "b s t", "b t d"),
     "addbmm": Layer(torch.addbmm, "s d", "b s t", "b t d"),
@@ -153,6 +157,8 @@ ATTENTION = {
     "attention grouped": Layer(partial(attend, enable_gqa=True), HEADS, "b 2 t 8", "b 2 t 8"),
     "attention dropout": Layer(partial(attend, dropout_p=0.1, is_causal=True), HEADS + ": swapped", KEYS, KEYS),
     "attention wide values": Layer(attend, HEADS + ": bfloat16", KEYS + ": bfloat16", "b 4 t 16: bfloat16"),
+    "attention any head size": Layer(attend, "b 2 s d", "b 2 t d", "b 2 t 4"),
+    "attention grouped by math": Layer(partial(attend, enable_gqa=True, scale=0.5), HEADS, "b 2 t 8", "b 2 t 4"),
     "attention 3d": Layer(attend, "b s 8", "b t 8", "b t 8"),
     "multihead": Layer(nn.MultiheadAttention(8, 2), "s b 8", "t b 8", "t b 8"),
     "encoder layer": Layer(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), "b s 8"),
@@ -211,3 +217,8 @@ REWRITTEN = {
 }
 
 LAYERS = {**PRODUCTS, **WINDOWS, **RESAMPLING, **NORMS, **ATTENTION, **LOSSES, **SEQUENCES, **REWRITTEN}
+
+if OLD_TORCH:
+    # There, the backward of this one pins its sizes, and so does this loss under CPU autocast.
+    del LAYERS["cdist by products"]
+    REWRITTEN["cross_entropy soft"] = LAYERS["cross_entropy soft"]
