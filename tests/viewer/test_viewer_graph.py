@@ -61,6 +61,17 @@ def test_repeated_blocks_fold_unfold_and_unroll(show):
     assert reader.titles(".open") == ["layers.0–31", "layers.7"]
 
 
+def test_a_double_click_unfolds_a_box_that_the_inspector_opens_over(show):
+    reader = show(trace(nn.Sequential(Block(8), nn.ReLU()), spec("batch 8")))
+    reader.press("Fold one level")
+    reader.page.locator("#canvas").focus()
+    for _ in range(5):
+        reader.page.keyboard.press("Shift+ArrowLeft")
+    reader.box("0").locator(".title").dblclick()
+    assert reader.titles(".open") == ["0"]
+    assert inside(*bounds(reader, ".selected"), *bounds(reader, "#canvas"))
+
+
 def test_blocks_that_differ_are_not_folded_together(show):
     model = nn.Sequential(Block(8), Block(8), nn.Linear(8, 4), Block(4), Block(4), Block(4))
     reader = show(trace(model, spec("batch 8")))

@@ -1,4 +1,4 @@
-"""The example notebook: executed, opened in a real JupyterLab, and exported."""
+"""The example notebook: executed, and opened in a real JupyterLab."""
 
 import json
 import os

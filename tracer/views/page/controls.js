@@ -71,15 +71,20 @@ export function mountControls(viewer, inspector) {
   });
 }
 
-/** The first click of two opens the inspector, which moves the graph, so the second acts on what the first selected. */
+/** The first click of two opens the inspector, perhaps under the pointer, so the second acts on what the first hit. */
 function watchClicks(viewer) {
-  let onBox = false;
+  let [inGraph, onBox] = [false, false];
   const intercept = (event) => {
-    if (event.detail < 2) return (onBox = !event.target.closest(".chevron, .badge, .tag"));
-    event.stopPropagation();
-    if (event.detail === 2 && onBox && viewer.selected) viewer.toggle(viewer.selected);
+    if (event.detail < 2) {
+      inGraph = byId("canvas").contains(event.target);
+      onBox = !event.target.closest(".chevron, .badge, .tag");
+    } else if (inGraph) {
+      event.stopPropagation();
+      getSelection().removeAllRanges();
+      if (event.detail === 2 && onBox && viewer.selected) viewer.toggle(viewer.selected);
+    }
   };
-  byId("canvas").addEventListener("click", intercept, { capture: true });
+  document.addEventListener("click", intercept, { capture: true });
   byId("canvas").addEventListener("click", () => viewer.select(null));
 }
 

@@ -72,7 +72,10 @@ export class Viewer extends EventTarget {
     this.scene = buildScene(root, ops);
     layOut(this.scene, this.metric);
     drawScene(byId("scene"), this.scene, ops, {
-      select: (box) => this.select(box.item),
+      select: (box) => {
+        this.select(box.item);
+        if (!box.children) this.camera.show(box);
+      },
       toggle: (item) => this.toggle(item),
       unroll: (item) => this.unroll(item),
     });
