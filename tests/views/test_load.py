@@ -11,7 +11,7 @@ import pytest
 
 from shapetrace import TraceError, load
 from shapetrace.views import reading
-from shapetrace.views.load import LoadError
+from shapetrace.views.reading import LoadError
 from support.small_models import shown
 
 # Written by the first release. Never write them again: every later release must open them as they are.

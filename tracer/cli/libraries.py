@@ -76,7 +76,7 @@ def _weightless(make: Callable[[], nn.Module]) -> Any:
             return make().to("meta")  # torch.Tensor(n) ignores the default device
     except (NotImplementedError, RuntimeError):
         # The constructor reads a tensor that it made. Let it, and move each parameter as it is registered.
-        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
             return weight if weight.is_meta else nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):

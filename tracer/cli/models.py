@@ -23,7 +23,7 @@ from shapetrace import TraceError, spec
 from shapetrace.cli import libraries
 from shapetrace.cli.arguments import Input
 from shapetrace.cli.errors import UsageError, explain, suggestion
-from shapetrace.views.names import portable_file
+from shapetrace.views.names import DTYPES, portable_file
 
 LIBRARIES = ("timm:", "hf:")
 _FORMS = "package.module:factory, file.py:factory, timm:NAME, hf:NAME_OR_FOLDER or a saved .json"
@@ -34,11 +34,10 @@ _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64
 def dtype_named(name: str | None) -> torch.dtype | None:
     if name is None:
         return None
-    dtypes = {key: value for key, value in vars(torch).items() if isinstance(value, torch.dtype)}
     name = _SHORT_DTYPES.get(name, name.removeprefix("torch."))
-    if name not in dtypes:
-        raise UsageError(f"there is no dtype {name!r}{suggestion(name, dtypes)}")
-    return dtypes[name]
+    if name not in DTYPES:
+        raise UsageError(f"there is no dtype {name!r}{suggestion(name, DTYPES)}")
+    return DTYPES[name]
 
 
 def build(options: argparse.Namespace, examples: dict[str, int]) -> tuple[Any, Any, dict[str, Any]]:
@@ -95,7 +94,8 @@ def _with_examples(item: Input, examples: dict[str, int]) -> Input:
 
 
 def _specs(given: list[Input], dtype: torch.dtype | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    positional, named = [], {}
+    positional = []
+    named: dict[str, Any] = {}
     for item in given:
         try:
             made = spec(item.axes, dtype_named(item.dtype) or dtype, values=item.values)  # type: ignore[arg-type]

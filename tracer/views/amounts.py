@@ -76,7 +76,7 @@ def short_formula(dim: Dim, unit: Unit, example: Mapping[str, int]) -> str | Non
             for names, factor in terms.items()
             if abs(worth[names]) * 100 >= exact or not any(Counter(names) < Counter(other) for other in terms)
         }
-        if len(kept) <= 4 and abs(sum(worth[names] for names in kept) - exact) * 10 <= exact:
+        if len(kept) <= 4 and abs(sum((worth[names] for names in kept), Decimal(-exact))) * 10 <= exact:
             is_whole = len(kept) == len(terms) and all(atom.name for term, _ in all_terms(dim) for atom in term)
             return ("" if is_whole else "≈") + _polynomial_text(kept, unit)
     return str(dim) if dim.size <= _SHORT and len(str(dim)) <= _SHORT else None
@@ -95,7 +95,7 @@ def _polynomial(dim: Dim) -> _Polynomial | None:
     """The formula with ``(h + 31)//32`` read as ``h/32``. None if it has a min, a max or a division by a size."""
     terms: _Polynomial = defaultdict(Decimal)
     for atoms, coefficient in all_terms(dim):
-        term = {(): Decimal(coefficient)}
+        term: _Polynomial = {(): Decimal(coefficient)}
         for atom in atoms:
             factor = _atom(atom)
             if factor is None or len(term) * len(factor) > _MOST_TERMS:

@@ -84,7 +84,7 @@ class _Compiler:
         if name == "array":
             return self.array_check(schema)
         if "pattern" in schema:
-            return _rule(re.compile(schema["pattern"]).search, f"match {schema['pattern']}")
+            return _rule(re.compile(schema["pattern"]).search, "be an integer's digits")
         if "minimum" in schema:
             low, high = schema["minimum"], schema.get("maximum", 2**53 - 1)
             return _rule(lambda number: low <= number <= high, f"be from {low} to {high}")

@@ -17,17 +17,13 @@ from shapetrace.dims import Condition, Dim, Expr, parse, parse_condition, symbol
 from shapetrace.meta import CPU, CUDA, TensorMeta
 from shapetrace.views.conform import excerpt
 from shapetrace.views.dump import COSTS, Json, in_order
-from shapetrace.views.names import Inert, dtype_name
-from shapetrace.views.reading import LoadError, damaged, read_document
-
-__all__ = ["LoadError", "read"]
+from shapetrace.views.names import DTYPES, Inert
+from shapetrace.views.reading import damaged, read_document
 
 MAX_RANK = 256
 MAX_TERMS = 10_000  # in a tensor's number of elements, multiplied out
 
 _T = TypeVar("_T")
-# Not getattr(torch, name): for some names that imports a module.
-_DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Recording, Cost | None]:
@@ -111,7 +107,7 @@ class _Reader:
             error=document["error"],
         )
         if document["autocast"] is not None:
-            recording.autocast = _find(_DTYPES, self.section("autocast"), "dtype")
+            recording.autocast = _find(DTYPES, self.section("autocast"), "dtype")
         if document["optimizer"] is not None:
             recording.optimizer = cast(type, Inert(document["optimizer"]))
         if document["backward"] is not None:
@@ -178,7 +174,7 @@ class _Reader:
         except (RuntimeError, TypeError, UnicodeError):
             raise ValueError(f"there is no device {excerpt(device)}") from None
         stride = None if steps is None else map(self.formula, steps)
-        kind = _find(_DTYPES, dtype, "dtype")
+        kind = _find(DTYPES, dtype, "dtype")
         return TensorMeta(shape, kind, stride, requires_grad=requires_grad, device=where, offset=self.formula(offset))
 
     def value(self, value: Any, nodes: Mapping[str, fx.Node], outputs: list[TensorMeta]) -> Any:
@@ -246,7 +242,8 @@ class _Reader:
     def stack(self, entry: Json) -> dict[str, tuple[str, str]]:
         if not entry.get("module"):
             return {}
-        callers = entry.get("callers", _find(self.modules, entry["module"], "module").get("callers", ()))
+        module = _find(self.modules, entry["module"], "module")
+        callers = entry["callers"] if "callers" in entry else module.get("callers", ())
         return {path: (path, _find(self.modules, path, "module")["class"]) for path in (*callers, entry["module"])}
 
     def cost(self, entry: Json, recording: Recording) -> Cost:

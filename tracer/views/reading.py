@@ -100,7 +100,8 @@ def _why_not_json(text: str, error: json.JSONDecodeError) -> str:
     at_end = re.fullmatch(r"[\w.+\\-]{0,6}", rest) or error.msg.startswith("Unterminated string")
     if at_end and error.msg != "Extra data" and text.lstrip().startswith("{"):
         return f"is cut short: it ends on line {error.lineno}, in the middle of its JSON"
-    return f"is not valid JSON: {error.msg.removesuffix(' at').lower()} at line {error.lineno}, column {error.colno}"
+    problem, found = error.msg.removesuffix(" at").lower(), excerpt(rest[:30].partition("\n")[0])
+    return f"is not valid JSON: {problem} at line {error.lineno}, column {error.colno}, where it has {found}"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:
