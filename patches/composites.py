@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shapetrace.meta import as_size, broadcast_shapes, lowering, meta_of
-from shapetrace.patches.arguments import Rule, replaced
+from shapetrace.patches import splits
+from shapetrace.patches.arguments import Rule, is_list, replaced
 from shapetrace.patches.factories import WINDOWS
 from shapetrace.patches.indexing import span
 from shapetrace.patches.spellings import spellings
@@ -108,9 +110,14 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 @lowering(*spellings("tensor_split"))
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> Any:
-    if not isinstance(indices_or_sections, Tensor):
+    if isinstance(indices_or_sections, Tensor):
+        return input.tensor_split(indices_or_sections.tolist(), dim)
+    if is_list(indices_or_sections):
         return NotImplemented
-    return input.tensor_split(indices_or_sections.tolist(), dim)
+    # Torch's route branches on the remainder, which decides shapes.
+    parts = splits.tensor_split(meta_of(input), int(indices_or_sections), dim)
+    ends = accumulate((part.shape[dim] for part in parts), initial=0)
+    return tuple(input.narrow(dim, as_size(start), as_size(part.shape[dim])) for start, part in zip(ends, parts))
 
 
 def _over_named_axes(function: Rule) -> Rule:

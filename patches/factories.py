@@ -129,11 +129,12 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> Te
     if result is NotImplemented:
         return result
     supported(result.dtype, REALS)
+    count: Dim | None
     if kind is torch.int64:
         count = _steps(start, end, step)
     else:
         count = _float_steps(*(float(end) if type(end) is Real else end for end in (start, end, step)), result.dtype)
-    return made((count,), kind, **options)
+    return made(None if count is None else (count,), kind, **options)
 
 
 def _steps(start: Dim, end: Dim, step: Dim) -> Dim:
@@ -143,19 +144,20 @@ def _steps(start: Dim, end: Dim, step: Dim) -> Dim:
     return ceil_div((end - start) * sign, step * sign)
 
 
-def _float_steps(start: Any, end: Any, step: Any, dtype: torch.dtype) -> Dim:
+def _float_steps(start: Any, end: Any, step: Any, dtype: torch.dtype) -> Dim | None:
     numbers = [value for value in (start, end, step) if type(value) is not Expr]
     if not all(map(math.isfinite, numbers)):
         refuse("cannot go from {} to {} in steps of {}", start, end, step)
     scale = max(Fraction(float(number)).denominator for number in numbers)
     if scale <= _EXACT and (scale == 1 or dtype is not torch.int64):
         return _steps(*(value * scale if type(value) is Expr else int(value * scale) for value in (start, end, step)))
-    # Rounding decides the count, so ask the kernel's own arithmetic.
+    if dtype is torch.int64:
+        return None  # whether the limits are rounded first depends on the release
+    # Rounding decides the count, so this is the kernel's own arithmetic.
     start, end, step = (pin(value) if type(value) is Expr else value for value in (start, end, step))
-    try:
-        return len(torch.arange(start, end, step, dtype=dtype, device="meta"))
-    except RuntimeError:
+    if step == 0 or (end - start) * step < 0:
         refuse("cannot go from {} to {} in steps of {}", start, end, step)
+    return math.ceil((end - start) / step)
 
 
 @register(*spellings(overloads("linspace logspace", "default Tensor_Tensor Tensor_Scalar Scalar_Tensor")))

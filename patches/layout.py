@@ -31,7 +31,7 @@ def compare(first: Dim, second: Dim) -> int:
         return -1
     if known(le(second, first)):
         return 1
-    large = dict.fromkeys(free_symbols(first) | free_symbols(second), _LARGE)
+    large = {name: _LARGE + place for place, name in enumerate(sorted(free_symbols(first) | free_symbols(second)))}
     return compare(evaluate(first, large), evaluate(second, large))
 
 

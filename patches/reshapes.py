@@ -17,6 +17,7 @@ from shapetrace.meta import (
     decide,
     dense_strides,
     gradient_from,
+    mixes_devices,
     refuse,
     register,
     require,
@@ -142,7 +143,7 @@ def reshape(input: TensorMeta, *spread: Any, shape: Any = None) -> TensorMeta:
 
 def _reshaped(input: TensorMeta, shape: Shape) -> TensorMeta:
     stride = view_strides(input, shape)
-    return TensorMeta(shape, input.dtype) if stride is None else input.view(shape, stride)
+    return TensorMeta(shape, input.dtype, device=input.device) if stride is None else input.view(shape, stride)
 
 
 @register("aten._reshape_alias.default")
@@ -156,12 +157,14 @@ def flat_view(input: TensorMeta) -> TensorMeta:
 
 @register(*spellings("view_as"))
 @gradient_from(1)
+@mixes_devices
 def view_as(input: TensorMeta, other: TensorMeta) -> TensorMeta:
     return view(input, other.shape)
 
 
 @register(*spellings("reshape_as"))
 @gradient_from(1)
+@mixes_devices
 def reshape_as(input: TensorMeta, other: TensorMeta) -> TensorMeta:
     return reshape(input, other.shape)
 

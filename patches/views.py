@@ -13,6 +13,7 @@ from shapetrace.meta import (
     broadcast_shapes,
     decide,
     gradient_from,
+    mixes_devices,
     mutates,
     refuse,
     register,
@@ -144,6 +145,7 @@ def expand(input: TensorMeta, *spread: Any, size: Any = None, implicit: bool = F
 
 @register(*spellings("expand_as"))
 @gradient_from(1)
+@mixes_devices
 def expand_as(input: TensorMeta, other: TensorMeta) -> TensorMeta:
     return expand(input, other.shape)
 

@@ -71,9 +71,14 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200] if str(error).strip() else ''}"
 
 
-def _try_trace(sample: Sample, inputs: list[Any]) -> Trace | Verdict:
+def _try_trace(sample: Sample, inputs: list[Any], live: bool = False) -> Trace | Verdict:
+    """With ``live``, the sample runs under autograd, and so takes torch's own route down to ATen."""
+
+    def loss(output: Any) -> torch.Tensor:
+        return torch.zeros((), requires_grad=True) * 2
+
     try:
-        return trace(lambda *tensors: sample(*tensors), tuple(inputs))
+        return trace(lambda *tensors: sample(*tensors), tuple(inputs), backward=live, loss=loss if live else None)
     except TraceError as error:
         return "error", _first_line(error)
     except Exception as error:
@@ -113,14 +118,14 @@ def _resized(tensor: torch.Tensor, sizes: dict[int, int]) -> torch.Tensor:
     return tensor.contiguous()
 
 
-def at_other_sizes(sample: Sample) -> Iterator[Verdict]:
+def at_other_sizes(sample: Sample, live: bool) -> Iterator[Verdict]:
     """Make each distinct size above 1 a symbol, then double them all, add to them all, and change each alone."""
     tensors = [tensor.detach().contiguous() for tensor in sample.tensors]
     own = sorted({size for tensor in tensors for size in tensor.shape if size > 1})
     if not own or isinstance(run(sample, tensors), Exception):
         return
     specs = [spec([f"s{size}" if size > 1 else size for size in tensor.shape], like=tensor) for tensor in tensors]
-    traced = _try_trace(sample, specs)
+    traced = _try_trace(sample, specs, live)
     if not isinstance(traced, Trace):
         yield traced
         return

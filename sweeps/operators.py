@@ -31,6 +31,7 @@ DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.bool)
 CHECKS = {
     "own": "samples at their own sizes",
     "other": "symbolic, at other sizes",
+    "live": "the same, under autograd",
     "errors": "error_inputs",
     "rules": "rules beside kernels",
 }
@@ -99,9 +100,9 @@ def _check(sample: Sample, tally: Tally, checks: list[str], thorough: bool) -> N
         return
     if "own" in checks:
         tally.add("own", *at_own_sizes(sample, real), sample)
-    if "other" in checks and thorough:
-        for verdict in at_other_sizes(sample):
-            tally.add("other", *verdict, sample)
+    for check in ("other", "live"):
+        for verdict in at_other_sizes(sample, live=check == "live") if check in checks and thorough else ():
+            tally.add(check, *verdict, sample)
     if "rules" in checks:
         _check_rules(sample, tally, relaid=thorough)
 
@@ -118,7 +119,7 @@ def _check_errors(samples: list[Sample], tally: Tally) -> None:
 
 def sweep_op(op: Any, tally: Tally, checks: list[str], most: int | None) -> None:
     if op.name in _OWN_SIZES_ONLY:
-        checks = [check for check in checks if check != "other"]
+        checks = [check for check in checks if check not in ("other", "live")]
     for dtype in (dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")):
         for given in _spread(op.sample_inputs("cpu", dtype), most):
             args = (given.input, *given.args)
