@@ -106,6 +106,7 @@ def test_conditions_print_as_people_write_them(text, printed):
         ("(h//4) % 2 == 0", "(h//4 + 1)//2", "h//8"),
         ("(h//4) % 14 == 0", "7*(h//28)", "h//4"),
         ("(h//4) % 14 == 0", "(h//8) % 7", "0"),
+        ("((h+7)//8) % 2 == 0; ((h+7)//16) % 2 == 0; (w//8) % 2 == 0", "((h+7)//8)*(w//8)//(((h+7)//32)*(w//16))", "8"),
         ("(h*w) % 4 == 0", "batch*8*((h*w)//4)", "2*batch*h*w"),
         ("(past + seq) % 8 == 0", "(past + seq) % 4", "0"),
         ("a % b == 0", "b*(a//b)", "a"),
@@ -178,6 +179,7 @@ UNET = "h//16 >= 1; 2*(h//16) == h//8; 2*(h//8) == h//4; 2*(h//4) == h//2; 2*(h/
             "batch*h*w >= 2; batch*((h+1)//2)*((w+1)//2) >= 2; batch*((h+31)//32)*((w+31)//32) >= 2",
             {"batch*((h + 31)//32)*((w + 31)//32) >= 2": 2},
         ),
+        ("(h+1)//4 == (h+3)//4; (h+1)//8 == (h+5)//8; (h+1)//16 == (h+9)//16; h >= 15", {"((h + 1)//2) % 8 == 0": 2}),
         ("a <= b; b <= n; a <= n", {"a <= b": 0, "b <= n": 1}),
     ],
 )
@@ -208,6 +210,12 @@ def test_minimal_of_hundreds():
 )
 def test_nearest(known, sizes, expected):
     assert dims.nearest(conditions(known), sizes, "h") == expected
+
+
+def test_a_guard_that_divides_by_zero_is_broken():
+    (guard,) = conditions("w % (h//8) == 0")
+    assert dims.evaluate(guard, {"h": 3, "w": 4}) is dims.substitute(guard, {"h": 3}) is False
+    assert dims.nearest([guard], {"h": 3, "w": 4}, "h") == (None, 8)
 
 
 def test_pinned():

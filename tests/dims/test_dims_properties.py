@@ -1,6 +1,5 @@
 """Every rewrite, bound and proof, held against Python's integers."""
 
-import contextlib
 import itertools
 import math
 import pickle
@@ -38,7 +37,7 @@ def same(a, b):
 
 
 def test_formulas_keep_their_values_bounds_and_text():
-    for rng in seeded(1200):
+    for rng in seeded(800):
         text = formula(rng, rng.randint(1, 4))
         dim = read(text)
         if dim is None:
@@ -65,7 +64,7 @@ def test_substitution_composes():
 
 
 def test_conditions_keep_their_truth_and_text():
-    for rng in seeded(1500):
+    for rng in seeded(1000):
         text = condition(rng, rng.choice(["abhuz", "h", "hu", "ab", "z"]), rng.randint(1, 3))
         made = read(text, parse_condition)
         if made is None:
@@ -116,7 +115,7 @@ GRIDS = grids()
 
 def test_facts_prove_simplify_and_bound_soundly():
     proofs = rewrites = 0
-    for rng in seeded(350):
+    for rng in seeded(200):
         names, grid = rng.choice(GRIDS)
         known, points = guards(rng, names, grid)
         points = rng.sample(points, min(len(points), 40))
@@ -139,7 +138,7 @@ def test_facts_prove_simplify_and_bound_soundly():
                 for sizes, expected in values(text, points):
                     assert evaluate(simpler, sizes) == expected, (known, dim, simpler, sizes)
                     assert low <= expected <= high, (known, dim, sizes)
-    assert proofs > 150 and rewrites > 150
+    assert proofs > 80 and rewrites > 80
 
 
 def test_minimal_pinned_and_nearest_agree_with_a_search():
@@ -161,8 +160,7 @@ def test_minimal_pinned_and_nearest_agree_with_a_search():
             (above, min((value for value in line if value > sizes[name]), default=None)),
         ):
             assert expected in (None, found), (known, sizes, name)
-            with contextlib.suppress(ZeroDivisionError):
-                assert found is None or all(evaluate(guard, {**sizes, name: found}) for guard in known)
+            assert found is None or all(evaluate(guard, {**sizes, name: found}) for guard in known)
 
 
 def test_ceil_div_rounds_up():

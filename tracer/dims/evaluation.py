@@ -25,29 +25,18 @@ def evaluate(x: Condition, sizes: Mapping[str, int]) -> bool: ...
 @overload
 def evaluate(x: Dim | Condition, sizes: Mapping[str, int]) -> int: ...
 def evaluate(x: Dim | Condition, sizes: Mapping[str, int]) -> int:
-    """`evaluate(h//2, {"h": 9})` is 4. A missing size is a `KeyError`."""
+    """`evaluate(h//2, {"h": 9})` is 4. A missing size is a `KeyError`. A comparison that divides by zero is false."""
     if isinstance(x, Expr):
         return _value(x, sizes, {})
     if not isinstance(x, Condition):
         return x
     if x.parts:
-        return _joined_value(x, sizes)
-    value = _value(x.expr, sizes, {})
+        return (all if x.kind == AND else any)(evaluate(part, sizes) for part in x.parts)
+    try:
+        value = _value(x.expr, sizes, {})
+    except ZeroDivisionError:
+        return False
     return value >= 0 if x.kind == GE else (value == 0) == (x.kind == EQ)
-
-
-def _joined_value(condition: Condition, sizes: Mapping[str, int]) -> bool:
-    """Parts are sorted, so in `n == 0 or 8//n > 1` the one that decides may come after the one that cannot."""
-    decisive, undefined = condition.kind != AND, None
-    for part in condition.parts:
-        try:
-            if evaluate(part, sizes) == decisive:
-                return decisive
-        except ZeroDivisionError as error:
-            undefined = error
-    if undefined is not None:
-        raise undefined
-    return not decisive
 
 
 def _value(expr: Expr, sizes: Mapping[str, int], known: dict[Expr, int]) -> int:
@@ -104,4 +93,7 @@ def rebuild_condition(condition: Condition, visit: Callable[[Dim], Dim]) -> bool
     if condition.parts:
         parts = [rebuild_condition(part, visit) for part in condition.parts]
         return all_of(*parts) if condition.kind == AND else any_of(*parts)
-    return _COMPARE[condition.kind](visit(condition.expr), 0)
+    try:
+        return _COMPARE[condition.kind](visit(condition.expr), 0)
+    except ZeroDivisionError:
+        return False

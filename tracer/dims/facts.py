@@ -15,7 +15,15 @@ from shapetrace.dims.intervals import Range
 from shapetrace.dims.periodic import Residues, allowed_residues, intersect, stride_of
 from shapetrace.dims.polynomials import factors, symbols_in
 from shapetrace.dims.prover import Point, Prover, bounds
-from shapetrace.dims.rewriting import Multiple, Rule, multiple_from, rule_from, solved_for_symbol, use_strides
+from shapetrace.dims.rewriting import (
+    Multiple,
+    Rule,
+    multiple_from,
+    multiple_of,
+    rule_from,
+    solved_for_symbol,
+    use_multiples,
+)
 
 _MOST_CHECKED = 32  # conditions that a sample point is checked against
 
@@ -39,6 +47,7 @@ class Facts:
         self._ranges: dict[Expr, Range] = {}
         self._residues: dict[Expr, Residues] = {}
         self._strides: dict[Expr, tuple[int, int]] = {}
+        self._multiples: dict[str, Multiple] = {}
         self._relations: dict[Expr, tuple[Expr, ...]] = {}
         self._rules: dict[str, tuple[Multiple | Rule, ...]] = {}
         self._forget()
@@ -62,6 +71,10 @@ class Facts:
     def stride(self, symbol: Expr) -> tuple[int, int]:
         """`(m, r)` such that `symbol % m == r` is known."""
         return self._strides.get(symbol, (1, 0))
+
+    def residues(self, symbol: Expr) -> Residues:
+        """A period, and the remainders that the symbol may still have."""
+        return self._residues.get(symbol, (1, frozenset({0})))
 
     def _silent_on(self, x: Expr | Condition) -> bool:
         return self._about.keys().isdisjoint(x.symbols)
@@ -99,10 +112,7 @@ class Facts:
         self._forget()
 
     def _substituted(self, x: Any) -> Any:
-        try:
-            return substitute(x, self._values) if self._values else x
-        except ZeroDivisionError:
-            return x
+        return substitute(x, self._values) if self._values else x
 
     def _learn_bound(self, expr: Expr) -> None:
         (variable, *others), sign = terms_of(expr)[0]
@@ -129,9 +139,9 @@ class Facts:
     def _narrow(self, variable: Expr, low: float, high: float) -> None:
         least, most = self._ranges.get(variable, (variable.low, variable.high))
         low, high = max(low, least), min(high, most)
-        modulus, residue = self.stride(variable)
-        low = low if low == -inf else low + (residue - low) % modulus
-        high = high if high == inf else high - (high - residue) % modulus
+        period, residues = self.residues(variable)
+        low = low if low == -inf else low + min((residue - low) % period for residue in residues)
+        high = high if high == inf else high - min((high - residue) % period for residue in residues)
         if low <= high:  # else the facts contradict each other, and nothing more need be learnt
             self._ranges[variable] = low, high
         if low == high:
@@ -142,13 +152,16 @@ class Facts:
         if found is None:
             return
         symbol = found[0]
-        both = intersect(self._residues.get(symbol, (1, frozenset({0}))), found[1:])
+        both = intersect(self.residues(symbol), found[1:])
         if both is not None and both[1]:
             self._residues[symbol] = both
             stride = stride_of(*both)
             if stride[0] > 1:
                 self._strides[symbol] = stride
-                self._narrow(symbol, -inf, inf)
+            multiple = multiple_of(symbol, *both)
+            if multiple.modulus > 1:
+                self._multiples[str(symbol.name)] = multiple
+            self._narrow(symbol, -inf, inf)
 
     def _learn_equality(self, condition: Condition) -> None:
         zero = condition.expr
@@ -285,8 +298,8 @@ class Facts:
             return self._remember(dim, dim)
         try:
             result = self._reduce(self._substituted(dim), {})
-            if self._strides and isinstance(result, Expr) and result.order[0]:
-                result = use_strides(result, self._strides)
+            if self._multiples and isinstance(result, Expr) and result.order[0]:
+                result = use_multiples(result, self._multiples)
         except ZeroDivisionError:
             result = dim
         return self._remember(dim, result)

@@ -93,3 +93,14 @@ def only_stride(period: int, residues: frozenset[int]) -> tuple[int, int] | None
     """`(m, r)` if the residues are exactly those that are `r` modulo `m`."""
     stride = stride_of(period, residues) if residues else None
     return stride if stride and len(residues) * stride[0] == period else None
+
+
+def only_run(period: int, residues: frozenset[int]) -> tuple[int, int, int] | None:
+    """`(m, first, length)` if the residues are one run of neighbours that repeats every `m`."""
+    starts = frozenset(residue for residue in residues if (residue - 1) % period not in residues)
+    stride = only_stride(period, starts)
+    if stride is None:
+        return None
+    modulus, first = stride
+    length = len(residues) // len(starts)
+    return (modulus, first, length) if all((residue - first) % modulus < length for residue in residues) else None

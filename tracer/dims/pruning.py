@@ -11,6 +11,7 @@ from shapetrace.dims.expr import Expr
 from shapetrace.dims.facts import Facts
 from shapetrace.dims.periodic import allowed_residues
 from shapetrace.dims.polynomials import symbols_in
+from shapetrace.dims.rewriting import multiple_of
 from shapetrace.dims.solving import facts_of, pinned
 
 
@@ -26,12 +27,14 @@ def minimal(conditions: Sequence[Condition]) -> dict[Condition, int]:
     kept = []
     for group in _independent(list(blame)):
         if len(group) > 1:
-            for summary, cause in _summaries(group):
+            summaries = dict(_summaries(group))
+            for summary, cause in summaries.items():
                 if summary not in blame:
                     blame[summary] = blame[cause]
                     group.append(summary)
             # Of conditions that imply each other, the first in this order goes.
-            group.sort(key=lambda condition: (_size(condition), blame[condition]), reverse=True)
+            ranks = {each: (each not in summaries, _size(each), blame[each]) for each in group}
+            group.sort(key=ranks.__getitem__, reverse=True)
             group = _needed(Facts(), group)
         kept += group
     return {condition: blame[condition] for condition in sorted(kept, key=lambda c: (blame[c], c.order))}
@@ -68,7 +71,9 @@ def _summaries(conditions: list[Condition]) -> list[tuple[Condition, Condition]]
     values = pinned(conditions)
     for name, value in values.items():
         summary = eq(symbols[name], value)
-        if not any(summary is condition for condition in conditions):
+        if isinstance(summary, Condition) and summary in conditions:
+            found.append((summary, summary))
+        else:
             counts = range(1, len(conditions))
             cause = bisect_left(counts, True, key=lambda count: name in pinned(conditions[:count]))
             found.append((summary, conditions[cause]))
@@ -77,8 +82,9 @@ def _summaries(conditions: list[Condition]) -> list[tuple[Condition, Condition]]
         if (residues := allowed_residues(condition)) and residues[0].name not in values:
             periodic.setdefault(residues[0], []).append((residues[1], condition))
     for symbol, causes in periodic.items():
-        modulus, residue = facts_of(condition for _, condition in causes).stride(symbol)
-        found.append((eq(symbol % modulus, residue), max(causes, key=lambda cause: cause[0])[1]))
+        facts = facts_of(condition for _, condition in causes)
+        base, modulus, residue = multiple_of(symbol, *facts.residues(symbol))
+        found.append((eq(base % modulus, residue), max(causes, key=lambda cause: cause[0])[1]))
     return [(summary, cause) for summary, cause in found if isinstance(summary, Condition)]
 
 

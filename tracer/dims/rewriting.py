@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from math import gcd, inf
 from typing import NamedTuple
 
-from shapetrace.dims.evaluation import rebuild, substitute
+from shapetrace.dims.evaluation import rebuild
 from shapetrace.dims.expr import (
     FLOOR,
     SYMBOL,
@@ -21,6 +21,7 @@ from shapetrace.dims.expr import (
     total,
     unchecked_symbol,
 )
+from shapetrace.dims.periodic import only_run, stride_of
 from shapetrace.dims.polynomials import linear_coefficient, split, symbols_in
 
 
@@ -81,6 +82,8 @@ class Multiple(NamedTuple):
 
     def in_counts(self, floor: Expr) -> Dim:
         """`(base + a)//d` in terms of `k`, if `d` divides the modulus; any other atom stays."""
+        if floor is self.base:
+            return self.modulus * self.quotient() + self.residue
         top, step = self.base.args if self.base.kind == FLOOR else (self.base, 1)
         if floor.kind != FLOOR or not isinstance(floor.args[1], int) or not isinstance(step, int):
             return floor
@@ -108,11 +111,32 @@ def multiple_from(zero: Expr) -> Multiple | None:
     return Multiple(base, abs(coefficient), -rest.const % abs(coefficient))
 
 
-def use_strides(expr: Expr, strides: Mapping[Expr, tuple[int, int]]) -> Dim:
+def multiple_of(symbol: Expr, period: int, residues: frozenset[int]) -> Multiple:
+    """The most telling divisibility that a symbol's remainders amount to."""
+    run = only_run(period, residues)
+    if run is None or run[0] % run[2]:
+        return Multiple(symbol, *stride_of(period, residues))
+    modulus, first, length = run  # as for a feature map's size: ((h + 3)//4) % 8 == 0
+    offset = -first % length
+    base = (symbol + offset) // length
+    assert isinstance(base, Expr)
+    return Multiple(base, modulus // length, (first + offset) % modulus // length)
+
+
+def use_multiples(expr: Expr, multiples: Mapping[str, Multiple]) -> Dim:
     """One form for formulas that are equal given `h % m == r`: write `h` as `m*k + r`, simplify, and go back."""
-    multiples = [Multiple(symbol, *stride) for symbol, stride in strides.items() if symbol.name in expr.symbols]
-    forward = {str(each.base.name): each.modulus * each.quotient() + each.residue for each in multiples}
-    return _from_counts(substitute(expr, forward), {each.quotient(): each for each in multiples})
+    done: dict[Expr, Dim] = {}
+
+    def forward(dim: Dim) -> Dim:
+        if not isinstance(dim, Expr) or multiples.keys().isdisjoint(dim.symbols):
+            return dim
+        if dim not in done:
+            result = multiples[dim.order[1]].in_counts(dim) if len(dim.symbols) == 1 else dim
+            done[dim] = rebuild(dim, forward) if result is dim and dim.kind != SYMBOL else result
+        return done[dim]
+
+    used = [multiples[name] for name in expr.symbols if name in multiples]
+    return _from_counts(forward(expr), {each.quotient(): each for each in used})
 
 
 def _from_counts(dim: Dim, counts: Mapping[Expr, Multiple]) -> Dim:

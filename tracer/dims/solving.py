@@ -66,10 +66,7 @@ def _candidates(
 
 def _given(conditions: Iterable[bool | Condition], sizes: Mapping[str, int]) -> list[Condition] | None:
     """What is left of the conditions at these sizes; None if one is broken."""
-    try:
-        left = [substitute(condition, sizes) for condition in conditions]
-    except ZeroDivisionError:
-        return None
+    left = [substitute(condition, sizes) for condition in conditions]
     return None if any(c is False for c in left) else [c for c in left if isinstance(c, Condition)]
 
 
