@@ -73,13 +73,15 @@ def peers() -> dict[str, Any]:
     return {name: one_size(tool) for name, tool in tools.items()}
 
 
-def first_run(work: Callable[[], Any], repeats: int) -> float | None:
+def first_run(prepare: Any, model: Any, inputs: dict[str, str], repeats: int) -> float | None:
     """Seconds of CPU time. None if the tool fails on this model."""
 
     def measure(sender: Any) -> None:
-        gc.collect()  # also copies the pages that the fork shares, which is no part of the work
-        start = time.process_time()
         with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+            warm_up(prepare)
+            work = prepare(model, inputs)
+            gc.collect()  # also copies the pages that the fork shares, which is no part of the work
+            start = time.process_time()
             work()
             return sender.send(time.process_time() - start)
         sender.send(None)
@@ -100,18 +102,17 @@ class Small(torch.nn.Conv2d):
         return super().forward(x)
 
 
+def warm_up(prepare: Any) -> None:
+    prepare(on_meta(lambda: Small(3, 5, 1)), {"x": "n=3 3 a=9 b=11"})()
+
+
 def compare(title: str, models: dict[str, Any], tools: dict[str, Any], repeats: int) -> None:
     """The first tool is ours, and the second the one that the ratio is to."""
-    for prepare in tools.values():
-        with contextlib.suppress(Exception):
-            # torchlens wraps torch for the whole process, so it stays out of this one.
-            if prepare is not tools.get("torchlens"):
-                prepare(on_meta(lambda: Small(3, 5, 1)), {"x": "n=3 3 a=9 b=11"})()
     table = Table("model", *tools, "ratio", title=title)
     ratios = []
     for name, (build, inputs) in models.items():
         model = on_meta(build)
-        times = [first_run(prepare(model, inputs), repeats) for prepare in tools.values()]
+        times = [first_run(prepare, model, inputs, repeats) for prepare in tools.values()]
         ratios += [times[1] / times[0]] if times[0] and times[1] else []
         cells = ["fails" if each is None else f"{each * 1000:,.1f} ms" for each in times]
         table.add_row(name, *cells, f"{ratios[-1]:.0f}x" if times[0] and times[1] else "")
@@ -123,17 +124,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", action="store_true", help="needs the bench extra")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=["forward", "backward"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    warm_up(ours)
+    warm_up(export)  # the other tools warm up in their forks: autograd does not survive one
     tools = {"shapetrace": ours, "torch.export": export, **(peers() if options.peers else {})}
-    compare("First trace", MODELS, tools, options.repeats)
+    if options.only != "backward":
+        compare("First trace", MODELS, tools, options.repeats)
     trained = {
         "ResNet-50": (MODELS["ResNet-50"][0], IMAGE),
         "Llama, 8 layers": (partial(llama, num_hidden_layers=8), TOKENS),
     }
     tools = {"shapetrace": partial(ours, backward=True), "make_fx": symbolic_make_fx}
-    compare("Forward and backward", trained, tools, options.repeats)
+    if options.only != "forward":
+        compare("Forward and backward", trained, tools, options.repeats)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ class Trace:
         origin = self._origin or self
         given = read_sizes(self._quick, mapping, sizes)
         earlier = {name: size for name, size in self._quick.sizes.items() if name in origin._quick.symbols}
-        known = settle(origin._quick, {**earlier, **given}, self._run and self._run.session.reader)
+        known = settle(origin._quick, {**earlier, **given}, self._run.session.reader if self._run else None)
         trace = Trace(narrowed(origin._quick, known), run=self._run)
         trace._origin = origin
         return trace

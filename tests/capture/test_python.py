@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -162,6 +163,7 @@ def test_scripted_code(backward):
         lambda x: (2**x, 2 / x, 1 - x, x**2, x // 2, -x, ~(x > 0), x.T, x.data),
         lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x),
         lambda x: torch.special.i0e(x).cummax(0),
+        lambda x: x[:, np.array([0, 2])].type(torch.DoubleTensor) * torch._shape_as_tensor(x),
         lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     ],
 )

@@ -10,7 +10,6 @@ import torch
 
 from shapetrace.capture.memory import Layout
 from shapetrace.capture.recording import Call, Modes, RuleUsed
-from shapetrace.capture.standin import StandIn
 from shapetrace.meta import (
     CPU,
     CUDA,
@@ -68,7 +67,7 @@ class Question:
         if kind is int or kind is bool or kind is float or value is None:
             return value
         if isinstance(value, torch.Tensor):
-            tensor = value if kind is StandIn and value._session is self.session else self.session.own(value)
+            tensor = self.session.own(value)
             meta = tensor._layout.metas[0]
             if self.session.ledger.facts.version:
                 meta = meta.map_dims(self.session.ledger.facts.simplify)

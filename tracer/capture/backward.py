@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -132,7 +133,7 @@ class BackwardPass:
     def __init__(self, autograd: LiveAutograd, limit: int) -> None:
         self.autograd, self.session = autograd, autograd.session
         self.graph = fx.Graph()
-        self.builder = Builder(self.graph.create_node, self.session.ledger, limit)
+        self.builder = Builder(partial(internals.append_node, self.graph), self.session.ledger, limit)
         self.placeholders: dict[Any, fx.Node] = {}
         self.last_placeholder: fx.Node | None = None
         self.cause: fx.Node | None = autograd.nodes[-1] if autograd.nodes else None
@@ -186,8 +187,8 @@ class BackwardPass:
         cause = self.cause = self._find_cause()
         builder.stack = cause.meta["nn_module_stack"] if cause else {}
         node_args, node_kwargs = map_leaves(self._argument, (args, kwargs))
-        name = spelling(call.target)[2]
-        node = builder.add("call_function", call.target, node_args, node_kwargs, name, cause and cause.meta["source"])
+        name, source = spelling(call.target)[2], cause.meta["source"] if cause else None
+        node = builder.add("call_function", call.target, node_args, node_kwargs, name, source)
         forward = cause and session.builder.owners.get(cause, cause).name
         node.meta.update(call=call, rule=call.rule, forward=forward)
         results = session.results(answer, node, tensors, True)

@@ -147,7 +147,7 @@ class Builder:
         if isinstance(syntax, ast.Constant):
             return syntax.value, syntax.value
         if isinstance(syntax, ast.Name):
-            formula = self.ledger.symbols[syntax.id].formula
+            formula: Any = self.ledger.symbols[syntax.id].formula
             return self.number(formula), formula
         function: Any
         if isinstance(syntax, ast.Call):

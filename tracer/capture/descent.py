@@ -168,7 +168,7 @@ class Descent:
         if position is None:
             position = next((index for index, tensor in enumerate(tensors) if tensor is needed.tensor), None)
         source = None if position is None or (position == 0 and func not in _TAKES_NUMBERS_FIRST) else tensors[position]
-        if source is not None and source.dtype is not torch.bool:
+        if source is not None and source.dtype is not torch.bool and source._meta.numel() == 1:
             number = source.item()
 
             def put(leaf: Any) -> Any:
@@ -367,7 +367,9 @@ def _with_fixed_sizes(leaf: Any) -> Any:
     return torch.ops.aten.alias.default(leaf) if isinstance(leaf, StandIn) else plain(leaf)
 
 
-def _refusal(error: Exception) -> ShapeError:
+def _refusal(error: Exception) -> TraceError:
+    if "data is not allocated" in str(error) or "data pointer" in str(error):
+        return TraceError("this op reads its tensors' memory directly, and has no rule; give it one with @patch")
     return Refusal("fails: " + (str(error).strip().splitlines() or [type(error).__name__])[0])
 
 

@@ -78,6 +78,7 @@ class _Attempt:
             self.result = question.target(*self.args, **self.kwargs)
 
     def _symbol(self, dim: Expr, hint: int | None) -> Any:
+        number: Any
         if hint is None:
             number = self.env.create_unbacked_symint()
             if dims.bounds(dim)[0] >= 0:

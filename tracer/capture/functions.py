@@ -95,6 +95,7 @@ class Functions:
 
 
 def _subclasses(cls: type) -> Iterator[Any]:
+    each: type
     for each in cls.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -135,7 +135,7 @@ def _blame(name: str, guards: list[Guard]) -> Guard:
 def _saved(session: Session, meta: TensorMeta, store: Store, node: fx.Node | None, by: Any) -> Saved:
     made = node or store.node
     by = by if isinstance(by, fx.Node) else session.autograd.nodes[by] if session.autograd.nodes else None
-    return Saved(meta, made and node_name(session, made), by and node_name(session, by), store.kind)
+    return Saved(meta, node_name(session, made) if made else None, by and node_name(session, by), store.kind)
 
 
 def _simplify(recording: Recording, session: Session) -> None:

@@ -37,8 +37,12 @@ class DispatchMode(TorchDispatchMode):
         self.handler = handler
 
 
+def _hand_over(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return self.handler(op, args, kwargs or {})
+
+
 # Set afterwards: in the class body, torch would wrap it in a decorator that imports the whole of dynamo.
-DispatchMode.__torch_dispatch__ = lambda self, op, types, args=(), kwargs=None: self.handler(op, args, kwargs or {})  # type: ignore[method-assign]
+DispatchMode.__torch_dispatch__ = _hand_over  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
@@ -116,12 +120,19 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def append_node(graph: Any, op: str, target: Any, args: Any, kwargs: Any, name: str | None, type_expr: Any) -> Any:
+def append_node(
+    graph: Any, op: str, target: Any, args: Any, kwargs: Any, name: str | None, type_expr: Any = None
+) -> Any:
     """``Graph.create_node``, less its search of the arguments for symbolic ints, which triples its time."""
     namespace = graph._graph_namespace
-    name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
+    count = namespace._base_count.get(name)  # only a name that is valid and ends in no number is there
+    if count is not None and (numbered := f"{name}_{count + 1}") not in namespace._used_names:
+        namespace._base_count[name] = count + 1
+        namespace._used_names.add(name := numbered)
+    else:
+        name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
     node = torch.fx.Node(graph, name, op, target, args, kwargs, type_expr)
-    namespace.associate_name_with_obj(name, node)
+    namespace._obj_to_name[node] = name
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1

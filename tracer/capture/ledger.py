@@ -15,6 +15,7 @@ from shapetrace.capture.symnode import SymNode
 from shapetrace.dims import Condition, Dim, Expr, Facts
 from shapetrace.meta import DataDependentError, Real, TensorMeta, number_at
 from shapetrace.meta.real import symbols_of
+from shapetrace.meta.tensor import as_dim
 
 Kind = Literal["op", "branch", "pin"]
 
@@ -93,7 +94,7 @@ class Ledger:
     def size(self, dim: Any) -> Any:
         """A formula as the number that the model sees. Anything else comes back as it is."""
         if type(dim) is not Expr:
-            return SymReal(SymNode(self, dim, float)) if type(dim) is Real else dim
+            return SymReal(SymNode(self, dim, float)) if type(dim) is Real else dim  # type: ignore[arg-type]
         size = self._sizes.get(dim)
         if size is None:
             size = self._sizes[dim] = SymSize(self.node(dim))  # type: ignore[arg-type]
@@ -219,7 +220,7 @@ class Ledger:
     def describe(self, value: Any) -> str:
         """``64*(h//2)*(w//2) = 16384 at h=32, w=32``, for a formula or a shape."""
         many = isinstance(value, (tuple, list)) and type(value) is not TensorMeta
-        items = [item.node.formula if isinstance(item, torch.SymInt) else item for item in (value if many else [value])]
+        items = [as_dim(item) if isinstance(item, torch.SymInt) else item for item in (value if many else [value])]
 
         def text(items: list[Any]) -> str:
             joined = ", ".join(str(item).removeprefix("torch.") for item in items)

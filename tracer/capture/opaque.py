@@ -18,7 +18,7 @@ from shapetrace.capture.recording import RuleUsed
 from shapetrace.capture.standin import StandIn, stand_ins
 from shapetrace.meta import TraceError
 from shapetrace.meta.context import active
-from shapetrace.meta.registry import RULES, Rule
+from shapetrace.meta.registry import CLASSES, Rule
 
 if TYPE_CHECKING:
     from shapetrace.capture.session import Session
@@ -65,9 +65,7 @@ def call_opaque(
         try:
             answer = question.ask(rule)
             if answer is None or not answer.outputs:
-                raise TraceError(
-                    f"the rule {rule.__name__} does not take these arguments, or gave no TensorMeta"
-                )
+                raise TraceError(f"the rule {rule.__name__} does not take these arguments, or gave no TensorMeta")
         except TraceError as error:
             raise explain_call(session, error, target, args, kwargs) from error.__cause__
         answer.call.rule = RuleUsed("module", rule.__name__)
@@ -92,7 +90,7 @@ _wrapped: dict[type, list[Any]] = {}  # the number of traces that need the class
 @contextmanager
 def patched_functions(own: dict[Any, Rule]) -> Iterator[None]:
     """No mode sees ``Function.apply``, so each patched class has its methods wrapped while any trace runs."""
-    classes = {key for key in (*RULES, *own) if isinstance(key, _FUNCTION_CLASS)}
+    classes = {key for key in (*CLASSES, *own) if isinstance(key, _FUNCTION_CLASS)}
     with _lock:
         for cls in classes:
             if cls not in _wrapped:
@@ -137,5 +135,5 @@ def _wrap(cls: Any) -> dict[str, Any]:
     ours = [forward, backward] if has_context else [forward, backward, setup_context]
     own = {method.__name__: vars(cls).get(method.__name__) for method in ours}
     for method in ours:
-        setattr(cls, method.__name__, either(method, getattr(cls, method.__name__)))  # type: ignore[arg-type]
+        setattr(cls, method.__name__, either(method, getattr(cls, method.__name__)))
     return own

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _NO_ANSWER: Any = object()
 _LIST_OF_SYMBOLS = 256  # a longer list is taken as it is, under one assumption
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_CONVERSIONS = {"__int__": int, "__index__": operator.index, "__float__": float, "__complex__": complex}
+_CONVERSIONS: dict[str, Any] = {"__int__": int, "__index__": operator.index, "__float__": float, "__complex__": complex}
 
 
 @dataclass

@@ -21,17 +21,18 @@ if TYPE_CHECKING:
     from shapetrace.capture.session import Session
 
 _PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
+_LAZY_CLASSES = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 class _Subclassed(StandIn):
     """Stands behind a user's tensor subclass, which must find torch's default ``__torch_function__`` there."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return vars(torch.Tensor)["__torch_function__"].__func__(cls, func, types, args, kwargs)
 
     @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    def requires_grad(self) -> bool:
         with internals.functions_off():
             return super().requires_grad
 
@@ -48,7 +49,8 @@ def _stand_in_class(cls: type[torch.Tensor]) -> type:
     if cls in _PLAIN_CLASSES or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return StandIn
     ours = StandIn if cls.__torch_function__ is internals.no_torch_function else _Subclassed
-    return type(cls)(cls.__name__, (cls, ours), {"_users_class": cls, "__repr__": StandIn.__repr__})
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls, ours), {"_users_class": cls, "__repr__": StandIn.__repr__})
 
 
 class Roots:
@@ -94,7 +96,7 @@ class Roots:
         if known is not None:
             return known[1]
         if type(tensor) not in _PLAIN_CLASSES and nn.parameter.is_lazy(tensor):
-            lazy = type(tensor)(requires_grad=tensor.requires_grad, dtype=tensor.dtype)
+            lazy = type(tensor)(requires_grad=tensor.requires_grad, dtype=tensor.dtype)  # type: ignore[call-arg]
             lazy.__dict__["_path"] = path
             self.known[id(tensor)] = (tensor, lazy)  # type: ignore[assignment]
             return lazy
@@ -141,7 +143,7 @@ class Roots:
             shape, stride, offset = tuple(map(plain, shape)), tuple(map(plain, stride)), plain(offset)  # type: ignore[assignment]
         layout = self.layouts.get(key := (shape, stride, offset, tensor.dtype, device))
         if layout is None:
-            meta = TensorMeta(shape, tensor.dtype, stride, offset=offset)
+            meta = TensorMeta(shape, tensor.dtype, stride, offset=int(offset))
             layout = self.layouts[key] = self.session.layouts.of(meta, device)
         requires_grad = tensor.requires_grad
         store = Store(layout.metas[requires_grad], None, kind)
@@ -153,7 +155,7 @@ class Roots:
         if tensor.__dict__ and not isinstance(tensor, StandIn):
             stand_in.__dict__.update({**tensor.__dict__, **stand_in.__dict__})
         if kind == "parameter":
-            stand_in._is_param = True  # type: ignore[attr-defined]
+            stand_in._is_param = True
         if kind != "input":
             self.named[path] = tensor
         self.known[id(tensor)] = (tensor, stand_in)
@@ -217,8 +219,9 @@ class Roots:
     def offer_to_subclasses(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A mode comes before a subclass's ``__torch_function__``, but the model's behaviour is the subclass's."""
         for cls in types:
-            lazy = issubclass(cls, nn.parameter.UninitializedTensorMixin)
-            if cls not in _PLAIN_CLASSES and not lazy and internals.subclasses_on():
+            if cls is StandIn or cls in _PLAIN_CLASSES or issubclass(cls, _LAZY_CLASSES):
+                continue
+            if internals.subclasses_on():
                 result = self.session.descent.watched(cls, cls.__torch_function__, (func, types, args, kwargs), {})
                 if result is not NotImplemented:
                     return result

@@ -164,7 +164,9 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
     session = run.session
     graph = fx.Graph()
     # The traced nodes keep their names, so those added here take others.
-    builder = Builder(lambda *call: graph.create_node(*call[:4], f"_{call[4]}"), session.ledger, 1 << 62)
+    builder = Builder(
+        lambda op, to, args, kwargs, name: graph.create_node(op, to, args, kwargs, f"_{name}"), session.ledger, 1 << 62
+    )
     changed = meta_changer(lambda dim: dims.substitute(dim, sizes))
     replaced, recomputed = _custom_functions(run)
     due: dict[fx.Node, list[Expectation]] = {}
@@ -174,6 +176,18 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
     for dim, (node, axis) in session.builder.axes.items():
         defined.setdefault(node, []).append((dim, axis))
     nodes: dict[fx.Node, fx.Node] = {}
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return nodes[value]
+        if value is ... or (is_atom(value) and not isinstance(value, type)):
+            return value
+
+        def constant() -> Any:
+            return value  # generated code cannot spell a generator, an array or a class
+
+        return builder.add("call_function", constant, (), {}, "constant", None)
+
     own_autograd = session.autograd is not None and session.autograd.used_in_forward
     for node in run.graph.nodes:
         if node.op == "output":
@@ -182,7 +196,9 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
             if replaced[node].end == session.builder.order[node] + 1:
                 _apply_function(builder, replaced[node], nodes)
             continue
+        arguments = fx.node.map_aggregate((node.args, node.kwargs), argument)
         copy = nodes[node] = graph.node_copy(node, nodes.__getitem__)
+        copy.args, copy.kwargs = arguments  # type: ignore[assignment, misc]
         copy.meta.update({key: changed(copy.meta[key]) for key in ("tensor_meta", "value") if key in copy.meta})
         builder.axes.update({dim: (copy, axis) for dim, axis in defined.get(node, ())})
         modes = node.meta["call"].modes if "call" in node.meta else Modes(run.modes.grad)

@@ -81,6 +81,7 @@ class Scopes:
                 state[name] = self.session.roots.copier.copy(state[name].__wrapped__)
         if isinstance(copy, nn.RNNBase):
             state["flatten_parameters"] = lambda: None  # it moves the weights' memory, for cuDNN
+            state["check_forward_args"] = partial(_check_unless_packed, copy.check_forward_args)
         if wrapped is not None:
             state["forward"] = state["_modules"][wrapped]
         # A lazy module initialises itself on its first real call, so the graph must hold that call.
@@ -182,6 +183,12 @@ class Scopes:
                 for used in node.all_input_nodes:
                     if used.graph is graph:
                         del used.users[node]
+
+
+def _check_unless_packed(check: Any, input: Any, hidden: Any, batch_sizes: Any) -> None:
+    """An RNN reads its batch size from a packed sequence only to check it, which the op's rule does without."""
+    if batch_sizes is None:
+        check(input, hidden, None)
 
 
 def _meta(tensor: StandIn) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
 
@@ -149,7 +149,7 @@ class Session(TorchFunctionMode):
             elif kind in _NUMBERS:
                 key += (kind, value)  # 1, 1.0 and True are equal, and promote differently
             elif isinstance(value, torch.Tensor):
-                if kind is not StandIn or value._session is not self:
+                if type(value) is not StandIn or value._session is not self:
                     value = self.own(value)
                 key += (value._layout, value.requires_grad)
                 tensors.append(value)
@@ -161,7 +161,7 @@ class Session(TorchFunctionMode):
                 self.scan(value.items() if isinstance(value, dict) else value, key, tensors)
             else:
                 value = self.formula(value)
-                key += (type(value), value if type(value).__hash__ else object())
+                key += (type(value), value if isinstance(value, Hashable) else object())
 
     def own(self, tensor: torch.Tensor) -> StandIn:
         """This trace's stand-in for any tensor."""

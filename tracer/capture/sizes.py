@@ -14,7 +14,6 @@ import torch
 from shapetrace import dims
 from shapetrace.capture.idioms import expands_if_needed
 from shapetrace.capture.sources import calls_lru_cache
-from shapetrace.capture.symnode import SymNode
 from shapetrace.dims import Dim, Expr
 from shapetrace.meta import Real, number_at
 
@@ -37,7 +36,8 @@ def _operand(ledger: Ledger, value: Any) -> Any:
     if kind is int or kind is float or kind is Expr:
         return value
     if isinstance(value, (torch.SymInt, torch.SymFloat)):
-        return value.node.formula if value.node.ledger is ledger else plain(value)
+        node: Any = value.node
+        return node.formula if node.ledger is ledger else plain(node.ledger.size(node.formula))
     if isinstance(value, float):
         return float(value)
     if hasattr(kind, "__index__") and not hasattr(kind, "__len__"):  # bools and NumPy's ints
@@ -68,7 +68,7 @@ def _combine(ledger: Ledger, function: Callable[[Any, Any], Any], left: Any, rig
     if whole and function is not operator.truediv:
         result = function(left, right)
         return ledger.size(ledger.facts.simplify(result)) if type(result) is Expr else result
-    return SymReal(SymNode(ledger, Real(function, (left, right)), float))
+    return ledger.size(Real(function, (left, right)))
 
 
 def _compare(name: str) -> Callable[[Any, Any], Any]:
@@ -150,7 +150,7 @@ class _Number:
         return self * -1  # type: ignore[operator]
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
@@ -204,10 +204,10 @@ def _on_value(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
     return method
 
 
-class SymSize(_Number, torch.SymInt):  # type: ignore[misc]
+class SymSize(_Number, torch.SymInt):
     """A size as a formula. It passes for an int, and taking its value leaves a guard."""
 
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
     def __index__(self) -> int:
         return self.node.ledger.pin(self.node.formula)
@@ -249,7 +249,7 @@ class SymSize(_Number, torch.SymInt):  # type: ignore[misc]
         return self._extreme(dims.minimum, min, other)
 
     def __sym_float__(self) -> Any:
-        return self * 1.0  # type: ignore[operator]
+        return self * 1.0
 
     def _extreme(self, symbolic: Callable[..., Dim], builtin: Callable[..., Any], other: Any) -> Any:
         ledger = self.node.ledger
@@ -257,10 +257,10 @@ class SymSize(_Number, torch.SymInt):  # type: ignore[misc]
         return ledger.size(symbolic(self.node.formula, right)) if type(right) in (int, Expr) else builtin(self, other)
 
 
-class SymReal(_Number, torch.SymFloat):  # type: ignore[misc]
+class SymReal(_Number, torch.SymFloat):
     """A float made from sizes, or read from a tensor. Rounding it gives a formula where one is exact."""
 
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+    __class__ = property(lambda self: float)
 
     def __float__(self) -> float:
         return self.node.guard_float()
@@ -283,7 +283,7 @@ class SymReal(_Number, torch.SymFloat):  # type: ignore[misc]
     def __int__(self) -> int:
         return plain(self.__trunc__())
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: Any = None) -> Any:
         return self._rounded(round, None) if digits is None else round(self.__float__(), digits)
 
     def __abs__(self) -> Any:
@@ -301,8 +301,8 @@ class SymReal(_Number, torch.SymFloat):  # type: ignore[misc]
     def is_integer(self) -> Any:
         return self.node.ledger.decide_real(Real(float.is_integer, (self.node.formula,)))
 
-    def _apply(self, function: Callable[[Any], Any]) -> SymReal:
-        return SymReal(SymNode(self.node.ledger, Real(function, (self.node.formula,)), float))
+    def _apply(self, function: Callable[[Any], Any]) -> Any:
+        return self.node.ledger.size(Real(function, (self.node.formula,)))
 
     def _rounded(self, function: Callable[[Any], int], formula: Dim | None) -> Any:
         ledger = self.node.ledger

@@ -12,6 +12,7 @@ from torch import fx
 
 from shapetrace import dims
 from shapetrace.capture.gather import meta_changer
+from shapetrace.capture.internals import append_node
 from shapetrace.capture.reader import Reader
 from shapetrace.capture.recording import Guard, Recording, Source
 from shapetrace.capture.specs import SpecError
@@ -136,9 +137,8 @@ def is_expected(value: torch.Tensor, expected: Any) -> bool:
 
 def _check_together(recording: Recording, sizes: dict[str, Any]) -> None:
     """Conditions that still hold a symbol may now contradict each other."""
-    conditions: list[Any] = [
-        (each.condition, each) for each in (*recording.guards, *recording.assumptions) if each.condition is not None
-    ]
+    origins: list[Any] = [*recording.guards, *recording.assumptions]
+    conditions = [(each.condition, each) for each in origins if each.condition is not None]
     bounds = [dims.le(each.formula, each.upper) for each in recording.symbols.values() if each.upper is not None]
     facts = dims.Facts()
     for bound in bounds if conditions else ():
@@ -165,8 +165,9 @@ def specialised(recording: Recording, sizes: dict[str, int]) -> Recording:
         new = fx.Graph()
         nodes: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
-            nodes[node] = twin = new.node_copy(node, nodes.__getitem__)
-            twin.name = node.name
+            args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.__getitem__)
+            nodes[node] = twin = append_node(new, node.op, node.target, args, kwargs, node.name)
+            twin.name, twin.meta = node.name, dict(node.meta)
             for key in ("tensor_meta", "value"):
                 if key in twin.meta:
                     twin.meta[key] = changed(twin.meta[key])

@@ -212,7 +212,7 @@ def _assign(session: Session, name: str, func: Any, tensor: Tensor, value: Any) 
 
 
 for _name in (*vars(torch.Tensor.__base__), "grad_dtype"):
-    _member = getattr(Tensor, _name, None)
+    _member: Any = getattr(Tensor, _name, None)
     if type(_member).__name__ == "getset_descriptor" and _name not in ("T", "H", "mT", "mH", "real", "imag"):
         SPECIALS.setdefault(_member.__get__, lambda session, func, args, kwargs: attribute(session, func, args))
 
@@ -241,6 +241,11 @@ def _from_data(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if copies or device != data.device or dtype not in (None, data.dtype):
         data = _ordinary(session, Tensor.to, (data,), {"device": device, "dtype": dtype or data.dtype, "copy": copies})
     return _mark(session, Tensor.requires_grad_, (data,), {}) if kwargs.get("requires_grad") else data
+
+
+@_special(torch._shape_as_tensor)
+def _shape_as_tensor(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _literal(session, list(session.own(args[0]).shape), torch.int64)
 
 
 def _literal(session: Session, data: Any, dtype: torch.dtype | None) -> Any:

@@ -67,10 +67,10 @@ class StandIn(torch.Tensor):
             return torch.Size(map(self._sized, self._meta.shape))
         return self._layout.shape
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else _at_axis(self.shape, dim)
 
-    def stride(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def stride(self, dim: int | None = None) -> Any:
         strides = tuple(map(self._sized, self._meta.stride))
         return strides if dim is None else _at_axis(strides, dim)
 
@@ -84,14 +84,14 @@ class StandIn(torch.Tensor):
         return self._sized(self._meta.numel())
 
     ndimension, nelement = dim, numel
-    ndim = property(dim)  # type: ignore[assignment]
-    nbytes = property(lambda self: self.numel() * self.dtype.itemsize)  # type: ignore[assignment]
-    dtype = property(lambda self: self._layout.metas[0][1])  # type: ignore[assignment]
-    device = property(lambda self: self._layout.metas[0].device)  # type: ignore[assignment]
-    is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
-    is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
-    is_meta = property(lambda self: False)  # type: ignore[assignment]
-    _base = property(lambda self: self._viewed)  # type: ignore[assignment]
+    ndim = property(dim)
+    nbytes = property(lambda self: self.numel() * self.dtype.itemsize)
+    dtype = property(lambda self: self._layout.metas[0][1])
+    device = property(lambda self: self._layout.metas[0].device)
+    is_cuda = property(lambda self: self.device.type == "cuda")
+    is_cpu = property(lambda self: self.device.type == "cpu")
+    is_meta = property(lambda self: False)
+    _base = property(lambda self: self._viewed)
 
     def get_device(self) -> int:
         return 0 if self.is_cuda else -1
@@ -122,7 +122,7 @@ class StandIn(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._session.reader.read(self, "detach", (), {}).__reduce_ex__(protocol)
 
-    def as_subclass(self, cls: type) -> Any:  # type: ignore[override]
+    def as_subclass(self, cls: type) -> Any:
         return self._session.roots.as_subclass(self, cls)
 
     item, tolist, numpy, __array__ = _reads("item"), _reads("tolist"), _reads("numpy"), _reads("__array__")

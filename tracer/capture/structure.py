@@ -9,13 +9,14 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from shapetrace.capture.specs import Spec
 
+_T = TypeVar("_T")
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type, range, slice, frozenset, types.ModuleType}
     | {types.BuiltinFunctionType, torch.dtype, torch.device, torch.memory_format, torch.layout}
@@ -29,8 +30,12 @@ class Attribute(str):
     """A key that names an attribute, not an item."""
 
 
-@functools.lru_cache(maxsize=4096)
-def _plain_base(cls: type) -> type | None:
+def _by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(maxsize=256)(function)
+
+
+@_by_class
+def _plain_base(cls: type) -> Any:
     """The builtin that holds all of an instance's state besides its attributes. None if C code may hold more."""
     if issubclass(cls, (type, enum.Enum)) or cls.__module__.partition(".")[0] in _SHARED_PACKAGES:
         return None
@@ -45,7 +50,7 @@ def _plain_base(cls: type) -> type | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@_by_class
 def _slots(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return tuple(name for name, member in members if type(member) is types.MemberDescriptorType)
@@ -59,7 +64,7 @@ def children(value: Any) -> Iterator[tuple[Any, Any]]:
     if issubclass(base, dict):
         yield from base.items(value)
     elif base in (list, tuple, collections.deque):
-        yield from enumerate(base.__iter__(value))  # type: ignore[attr-defined]
+        yield from enumerate(base.__iter__(value))
     for name, item in getattr(value, "__dict__", {}).items():
         yield Attribute(name), item
     for name in _slots(type(value)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import fx
 
 from shapetrace import dims
 from shapetrace.capture import internals
@@ -14,7 +15,7 @@ from shapetrace.capture.memory import Store, storage_bytes
 from shapetrace.capture.recording import Allocation, Call, Step, Timeline
 from shapetrace.capture.session import Session
 from shapetrace.capture.state import running
-from shapetrace.meta import TraceError, metas_in, target_name
+from shapetrace.meta import TensorMeta, TraceError, map_leaves, metas_in, target_name
 
 
 class _Allocations(dict[Store, Allocation]):
@@ -25,14 +26,15 @@ class _Allocations(dict[Store, Allocation]):
 
     def __missing__(self, store: Store) -> Allocation:
         kind: Any = "gradient" if store in self.gradients else store.kind
-        allocation = self[store] = self.new(store, kind, store.node and node_name(self.session, store.node))
+        allocation = self[store] = self.new(store, kind, node_name(self.session, store.node) if store.node else None)
         return allocation
 
     def new(self, store: Store, kind: Any, node: str | None) -> Allocation:
         if id(store.meta) not in self.sizes:
             meta = store.meta.map_dims(self._final)
             self.sizes[id(store.meta)] = (storage_bytes(meta), meta, store.meta)
-        return Allocation(*self.sizes[id(store.meta)][:2], kind, node, store.name)
+        nbytes, meta, _ = self.sizes[id(store.meta)]
+        return Allocation(nbytes, meta, kind, node, store.name)
 
     def _final(self, dim: dims.Dim) -> dims.Dim:
         return self.session.ledger.facts.simplify(dim)
@@ -67,7 +69,7 @@ def timeline(session: Session, log: list[Any], gradients: set[Store]) -> Timelin
             steps.append(Step(phase, name, call, results, []))
         else:
             if call not in lowered:
-                lowered[call] = _lower(session, call, notes)
+                lowered[call] = _lower(session, node, notes)
             steps += _inner_steps(lowered[call], name, results, allocations)
     saved = [allocations[store] for _, store, _, _ in session.autograd.saved] if backward else []
     resident = [allocations[store] for store in session.roots.stores if store.values != "literal"]
@@ -98,15 +100,16 @@ def _inner_steps(log: list[Any] | None, name: str, results: list[Allocation], al
     return steps
 
 
-def _lower(traced: Session, call: Call, notes: dict[str, None]) -> list[Any] | None:
+def _lower(traced: Session, node: fx.Node, notes: dict[str, None]) -> list[Any] | None:
     """The ATen calls that a torch-level call makes in inference. The fast path leaves this until a cost is wanted."""
+    call = node.meta["call"]
     if call.target is torch.tensor:
         return None
     session = _reopened(traced)
     ledger = session.ledger
     question = Question(session, call.target, (), {}, call.modes._replace(grad=False))
-    question.args, question.kwargs = call.args, call.kwargs
-    question.metas = list(metas_in((call.args, call.kwargs)))
+    question.args, question.kwargs = _in_inference(traced, node)
+    question.metas = list(metas_in((question.args, question.kwargs)))
     name = target_name(call.target)
     with running(ledger, None, session.dispatch_mode, question.modes):
         for pinned in (False, True):
@@ -120,12 +123,26 @@ def _lower(traced: Session, call: Call, notes: dict[str, None]) -> list[Any] | N
         else:
             notes[f"the FLOPs and temporaries of {name} are left out"] = None
             return None
+    calls = sum(type(entry) is tuple for entry in log)
     if ledger.symbols.keys() - traced.ledger.symbols.keys():
-        notes[f"the temporaries of {name}, whose sizes data or a library decides, are left out"] = None
+        if calls > 1:
+            notes[f"the temporaries of {name}, whose sizes data or a library decides, are left out"] = None
         return None
     if any(guard.kind == "pin" for guard in ledger.guards):
         notes[f"the FLOPs and temporaries of {name} are those at the example sizes"] = None
-    return log if any(type(entry) is tuple for entry in log) else None
+    return log if calls else None
+
+
+def _in_inference(traced: Session, node: fx.Node) -> Any:
+    """A call's arguments as they are under ``no_grad``, where only weights need a gradient. That chooses kernels."""
+    stores: list[Store | None] = []
+    fx.map_arg((node.args, node.kwargs), lambda each: stores.append(traced.builder.stores.get(each)))
+    weights = (store.kind == "parameter" for store in stores if store is not None)
+
+    def settled(leaf: Any) -> Any:
+        return leaf.placed(leaf.device, next(weights) and leaf.requires_grad) if type(leaf) is TensorMeta else leaf
+
+    return map_leaves(settled, (node.meta["call"].args, node.meta["call"].kwargs))
 
 
 def _reopened(traced: Session) -> Session:

@@ -79,7 +79,7 @@ class ShapeTracer(fx.Tracer):
         """Add one node to ``self.graph``."""
         return internals.append_node(self.graph, kind, target, args, kwargs, name, type_expr)
 
-    def trace(self, root: Any, inputs: Any = (), kwargs: Mapping[str, Any] | None = None) -> fx.Graph:  # type: ignore[override]
+    def trace(self, root: Any, inputs: Any = (), kwargs: Mapping[str, Any] | None = None) -> fx.Graph:
         """The annotated graph alone. The arguments are those of ``shapetrace.trace``."""
         return self._record(root, inputs, kwargs, Options(False, None, None, None)).recording.graph
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
 LOWERINGS: dict[Any, Rule] = {}
+CLASSES: weakref.WeakSet[type] = weakref.WeakSet()  # the targets that are classes
 
 
 def register(*targets: Any, override: bool = False) -> Callable[[_R], _R]:
@@ -25,6 +27,7 @@ def register(*targets: Any, override: bool = False) -> Callable[[_R], _R]:
             if not override and RULES.get(key, rule) is not rule:
                 raise ValueError(f"{target_name(key)} already has a rule; pass override=True to replace it")
         RULES.update(dict.fromkeys(keys, rule))
+        CLASSES.update(key for key in keys if isinstance(key, type))
         return rule
 
     return add
