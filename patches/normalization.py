@@ -196,10 +196,24 @@ def lower_rms_norm(input: torch.Tensor, normalized_shape: Any, weight: Any = Non
     fused = fused and all(type(size) is int for size in normalized_shape)
     if not fused or (weight is not None and meta_of(weight).dtype is not meta.dtype):
         return NotImplemented
-    # For any other device torch takes this op apart before autograd sees it.
-    op, key = torch.ops.aten._fused_rms_norm.default, torch._C.DispatchKey.AutogradCUDA
-    with torch._C.DisableTorchFunction():
-        return op._op_dk(key, input, normalized_shape, weight, eps)[0]
+    return _FusedRmsNorm.apply(input, weight, list(normalized_shape), eps)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """On anything but a real CUDA tensor, torch's autograd takes the fused op apart."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor, weight: Any, shape: list[int], eps: Any) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            output, rstd = torch.ops.aten._fused_rms_norm(input, shape, weight, eps)
+        ctx.save_for_backward(input, rstd, weight)
+        ctx.shape = shape
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        (input, rstd, weight), mask = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        return *torch.ops.aten._fused_rms_norm_backward(grad, input, ctx.shape, rstd, weight, mask), None, None
 
 
 @register("aten._fused_rms_norm.default")

@@ -98,7 +98,8 @@ def _cudnn(kind: str, stack: Stack) -> tuple[Tensor, ...]:
     # A module on a GPU keeps its weights in one buffer, so cuDNN's buffer takes no more memory.
     buffer = stack.params[0].detach().as_strided((sum(each.numel() for each in stack.params),), (1,))
     sizes = (list(GATES).index(kind), width, hx.shape[2] if stack.params_each % 2 else 0, stack.num_layers)
-    options = (stack.batch_first, stack.dropout, stack.train, stack.bidirectional)
+    # Training only adds the reserve, which nothing keeps when there are no gradients.
+    options = (stack.batch_first, stack.dropout, stack.train and torch.is_grad_enabled(), stack.bidirectional)
     batch_sizes = [] if stack.batch_sizes is None else [hx.shape[1]]
     results = torch._cudnn_rnn(
         stack.input, list(stack.params), stack.params_each, buffer, hx, cx, *sizes, *options, batch_sizes, None

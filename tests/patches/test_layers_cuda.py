@@ -33,7 +33,8 @@ def test_ops_and_dtypes_are_torchs_own(claimed, name, autocast):
     with torch.no_grad():
         traced = layer.trace(device="cuda", autocast=autocast)
     assert [str(meta.dtype) for meta in traced.outputs] == expected["outputs"]
-    if autocast or not traced.cost.notes:  # a plain trace leaves out the insides of a call that has a cuDNN reserve
+    # A plain trace leaves out the insides of a call that has a cuDNN reserve.
+    if autocast or not any("cudnn_batch_norm" in call for call in expected["calls"]):
         assert layers_cuda.summary(traced_calls(traced)) == expected["calls"]
 
 

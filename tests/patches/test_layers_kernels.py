@@ -210,3 +210,17 @@ def test_cudnn_refuses_the_backward_of_an_rnn_in_eval_mode():
 def test_cuda_math_attention_keeps_a_mask_for_its_dropout():
     layer = Layer(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "b 4 s 8: float64")
     assert results_of(layer, "native_dropout")[1] == ["float64[b, 4, s, s]", "bool[b, 4, s, s]"]
+
+
+def test_cuda_fuses_rms_norm_on_any_build_of_torch():
+    layer = Layer(nn.RMSNorm(8, dtype=torch.bfloat16), "b s 8: bfloat16")
+    assert results_of(layer, "_fused_rms_norm.")[1] == ["bfloat16[b, s, 8]", "float32[b, s, 1]"]
+    assert results_of(layer, "_fused_rms_norm_backward")[1] == ["bfloat16[b, s, 8]", "bfloat16[8]"]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_takes_as_many_flops_on_either_device(kind):
+    layer = Layer(kind(3, 4, 2, bidirectional=True), "s b 3")
+    gates = {nn.LSTM: 4, nn.GRU: 3, nn.RNN: 1}[kind]
+    flops = 2 * 2 * gates * 4 * ((3 + 4) + (8 + 4)) * 5 * 2
+    assert [layer.trace(device=device).at(s=5, b=2).cost.flops for device in ("cpu", "cuda")] == [flops, flops]

@@ -22,12 +22,14 @@ HALF = "b s: bfloat16"
 # Torch asks the GPU itself about attention and recurrent layers, and a few CUDA ops have no meta kernel to stand in.
 _OUT_OF_REACH = {"multihead", "encoder layer", "lstm", "lstm no bias", "lstm projected", "gru", "rnn", "gru_cell"}
 _OUT_OF_REACH |= {"grid_sample", "grouped_mm", "binary_cross_entropy", "layer_norm mixed", *REWRITTEN}
-# Torch pads this one before it casts, and the trace after.
-_OUT_OF_REACH.add("conv2d same")
+# Torch pads the first before it casts, and the trace after. For the second, torch treats a tensor subclass apart.
+_OUT_OF_REACH |= {"conv2d same", "matmul one matrix"}
+if not torch.backends.cudnn.is_available():
+    _OUT_OF_REACH |= {"batch_norm", "batch_norm eval", "instance_norm", "half batch_norm", "rms_norm"}
 _UNARY = "acos arcsin cosh erfinv exp expm1 log log1p reciprocal rsqrt sinh tan square sum prod norm tanh sigmoid sqrt"
 
-CASES = {
-    **{name: layer for name, layer in LAYERS.items() if name not in _OUT_OF_REACH and "attention" not in name},
+_ALL = {
+    **LAYERS,
     **{name: Layer(getattr(torch, name), HALF) for name in _UNARY.split()},
     "operators": Layer(lambda x: (x**2, 2**x, 1 / x, x * x, x @ x.T), HALF),
     "given dtypes": Layer(lambda x: (x.sum(1, dtype=torch.float16), x.softmax(0, torch.bfloat16), x.cumsum(0)), HALF),
@@ -40,6 +42,7 @@ CASES = {
     "half soft targets": Layer(partial(F.cross_entropy, label_smoothing=0.1), HALF, HALF),
     "half batch_norm": Layer(nn.BatchNorm2d(4), "b 4 h w: float16"),
 }
+CASES = {name: layer for name, layer in _ALL.items() if name not in _OUT_OF_REACH and "attention" not in name}
 
 
 def summary(calls):
