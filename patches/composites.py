@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shapetrace.meta import as_size, broadcast_shapes, lowering, meta_of
-from shapetrace.patches import splits
-from shapetrace.patches.arguments import Rule, is_list, replaced
+from shapetrace.patches import joins, splits
+from shapetrace.patches.arguments import Rule, is_list, listed, replaced
 from shapetrace.patches.factories import WINDOWS
 from shapetrace.patches.indexing import span
 from shapetrace.patches.spellings import spellings
@@ -23,7 +23,7 @@ def _expanded(tensor: Tensor, shape: Any) -> Tensor:
 def _select_symbolic(input: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
     """Apply a subscript's symbolic ints, as in ``x[:, n - 1]``, and give the rest of it. None if it has none."""
     items = key if isinstance(key, tuple) else (key,)
-    if not any(isinstance(item, torch.SymInt) for item in items):
+    if not any(isinstance(index, torch.SymInt) for item in items for index in listed(item)):
         return None
     spans = [span(meta_of(item) if isinstance(item, Tensor) else item) for item in items]
     axis, spare, rest = 0, input.ndim - sum(spans), []
@@ -31,7 +31,9 @@ def _select_symbolic(input: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]] 
         if isinstance(item, torch.SymInt):
             input = input.select(axis, item)
         else:
-            rest.append(item)
+            # Making a tensor of a list would take its values, which change no metadata.
+            symbolic = any(isinstance(index, torch.SymInt) for index in listed(item))
+            rest.append(input.new_zeros(len(item), dtype=torch.int64) if symbolic else item)
             axis += spare if item is Ellipsis else count
     return input, tuple(rest)
 
@@ -89,6 +91,30 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     axis, sizes = dim % input.ndim, meta_of(input).shape
     shape = broadcast_shapes(meta_of(indices).shape, replaced(sizes, axis, 1))
     return _expanded(input, replaced(shape, axis, sizes[axis])).gather(axis, _expanded(indices, shape))
+
+
+@lowering(torch._C._nn.pad_sequence)
+def pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: Any = 0.0, padding_side: str = "right"
+) -> Tensor:
+    shape = joins.pad_sequence([meta_of(sequence) for sequence in sequences], batch_first).shape
+    padded = sequences[0].new_full([as_size(size) for size in shape], padding_value)
+    for place, sequence in enumerate(sequences):
+        row, length = padded.select(0 if batch_first else 1, place), sequence.shape[0]
+        row.narrow(0, row.shape[0] - length if padding_side == "left" else 0, length).copy_(sequence)
+    return padded
+
+
+@lowering(*spellings("diff"))
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    if n < 1:
+        return NotImplemented
+    parts = [each for each in (prepend, input, append) if each is not None]
+    result, before = torch.cat(parts, dim) if len(parts) > 1 else input, (slice(None),) * (dim % input.ndim)
+    for _ in range(n):
+        later, earlier = result[(*before, slice(1, None))], result[(*before, slice(-1))]
+        result = later.logical_xor(earlier) if result.dtype is torch.bool else later - earlier
+    return result
 
 
 @lowering(*spellings("kron"))

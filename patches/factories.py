@@ -133,7 +133,8 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Any) -> Te
     if kind is torch.int64:
         count = _steps(start, end, step)
     else:
-        count = _float_steps(*(float(end) if type(end) is Real else end for end in (start, end, step)), result.dtype)
+        start, end, step = (float(value) if type(value) is Real else value for value in (start, end, step))
+        count = _float_steps(start, end, step, result.dtype)
     return made(None if count is None else (count,), kind, **options)
 
 

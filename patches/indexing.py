@@ -72,7 +72,8 @@ def span(index: Any) -> int:
 def _pick(input: TensorMeta, indices: Indices) -> _Picked:
     if sum(1 if index is None else span(index) for index in indices) > input.ndim:
         refuse("has too many indices for a {}-D tensor", input.ndim)
-    axis, axes, tensors, counts = 0, [], [], []
+    axes: list[int] = []
+    axis, tensors, counts = 0, [], []
     for index in indices:
         count = 1 if index is None else span(index)
         if index is not None:
@@ -201,7 +202,8 @@ def _apply_basic(input: TensorMeta, items: list[Any]) -> tuple[TensorMeta, Indic
     spare = input.ndim - sum(map(span, items))
     if spare < 0:
         refuse("has too many indices for a {}-D tensor", input.ndim)
-    axis, indices = 0, []
+    axis = 0
+    indices: list[TensorMeta | None] = []
     for item in items:
         index = None
         if item is Ellipsis:

@@ -26,7 +26,9 @@ from shapetrace.patches.arguments import (
     is_list,
     is_tensor,
     listed,
+    most,
     replaced,
+    require_broadcast,
     require_sizes,
     sizes_of,
     stretches,
@@ -84,6 +86,21 @@ def stack(tensors: Any, dim: int = 0) -> TensorMeta:
     # Torch joins along the next axis and views the result, which keeps a channels-last layout.
     joined = _joined(replaced(first.shape, axis, len(tensors) * first.shape[axis]), tensors)
     return TensorMeta(shape, joined.dtype, view_strides(joined, shape))
+
+
+@register(torch._C._nn.pad_sequence)
+def pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: Any = 0.0, padding_side: str = "right"
+) -> TensorMeta:
+    if not sequences or not all(sequence.shape for sequence in sequences):
+        refuse("needs at least one sequence, and none that is 0-D")
+    if padding_side not in ("left", "right"):
+        refuse("needs padding_side to be 'left' or 'right', got {!r}", padding_side)
+    first = sequences[0]
+    for sequence in sequences:
+        require_broadcast(sequence, (sequence.shape[0], *first.shape[1:]), "a sequence")
+    count, longest = len(sequences), reduce(most, [sequence.shape[0] for sequence in sequences])
+    return TensorMeta((*((count, longest) if batch_first else (longest, count)), *first.shape[1:]), first.dtype)
 
 
 @register(*spellings(overloads("repeat")))

@@ -93,7 +93,7 @@ def trace(input: TensorMeta) -> TensorMeta:
 
 def _solution(square: TensorMeta, given: TensorMeta, left: bool = True) -> TensorMeta:
     _require_matrices(square, given)
-    side = require_equal(*square.shape[-2:], "sides of a square matrix")
+    side = require_equal(square.shape[-2], square.shape[-1], "sides of a square matrix")
     require_equal(side, given.shape[-2 if left else -1], "sizes of the matrix and the right-hand side")
     batch = broadcast_shapes(square.shape[:-2], given.shape[:-2])
     return _by_columns((*batch, *given.shape[-2:]), supported(same_dtype(square, given), _LAPACK))

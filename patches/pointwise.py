@@ -183,8 +183,6 @@ def reflected_div(input: TensorMeta, other: Any) -> TensorMeta:
 
 @with_in_place("pow __pow__ pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar pow.Tensor")
 def power(input: Any, exponent: Any) -> TensorMeta:
-    if not isinstance(exponent, _OPERANDS):
-        return NotImplemented
     dtype = result_type(input, exponent)
     if not is_tensor(input):
         return TensorMeta(exponent.shape, dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import return_types
 
 from shapetrace.dims import gt
-from shapetrace.meta import Shape, TensorMeta, refuse, register, require, wrap_axis
+from shapetrace.meta import Shape, TensorMeta, pin, refuse, register, require, require_rank, wrap_axis
 from shapetrace.patches.arguments import Rule, is_list, is_tensor, wrap_axes, written
 from shapetrace.patches.dtypes import (
     FLOATS,
@@ -22,8 +22,10 @@ from shapetrace.patches.dtypes import (
     supported,
     to_float,
 )
-from shapetrace.patches.pointwise import extreme
+from shapetrace.patches.joins import cat
+from shapetrace.patches.pointwise import elementwise, extreme
 from shapetrace.patches.spellings import overloads, spellings
+from shapetrace.patches.views import cut_axis, slice_
 
 _MOST_AXES = 64
 
@@ -118,7 +120,8 @@ def amax(input: TensorMeta, dim: Any = None, keepdim: bool = False) -> TensorMet
 
 @register(*spellings(overloads("aminmax")))
 def aminmax(input: TensorMeta, *, dim: Any = None, keepdim: bool = False) -> Any:
-    return return_types.aminmax((amax(input, dim, keepdim), amax(input, dim, keepdim)))
+    pair: Any = amax(input, dim, keepdim), amax(input, dim, keepdim)
+    return return_types.aminmax(pair)
 
 
 @register(*spellings(overloads("argmax argmin")))
@@ -177,6 +180,18 @@ def cumsum_(input: TensorMeta, dim: int, *, dtype: Any = None) -> TensorMeta:
     if dtype is not None and as_dtype(dtype) is not input.dtype:
         refuse("cannot write a result of {} into a tensor of {}", dtype, input.dtype)
     return written(input)
+
+
+@register(*spellings("diff"))
+def diff(input: TensorMeta, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> TensorMeta:
+    axis, order = cut_axis(input, dim), pin(n)
+    if order < 1:
+        return NotImplemented
+    parts = [each for each in (prepend, input, append) if each is not None]
+    for each in parts:
+        require_rank(input.ndim, edge=each)
+    rest = slice_(cat(parts, axis) if len(parts) > 1 else input, axis, order)
+    return elementwise(rest.dtype, rest)
 
 
 @register(*spellings(overloads("logcumsumexp")))

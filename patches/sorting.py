@@ -30,7 +30,8 @@ from shapetrace.patches.spellings import overloads, spellings
 @register(*spellings(overloads("sort", "default stable")))
 def sort(input: TensorMeta, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     wrap_axis(dim, input.ndim)
-    return return_types.sort((like(input, supported(input.dtype, ORDERED)), like(input, torch.int64)))
+    pair: Any = like(input, supported(input.dtype, ORDERED)), like(input, torch.int64)
+    return return_types.sort(pair)
 
 
 @register(*spellings("argsort"))
@@ -78,7 +79,7 @@ def searchsorted(
     if not sorted_sequence.shape or (sorted_sequence.ndim > 1 and not shape):
         refuse("cannot search a {}-D sequence for {}-D values", sorted_sequence.ndim, len(shape))
     if sorted_sequence.ndim > 1:
-        require_shape(input, (*sorted_sequence.shape[:-1], shape[-1]), "values")
+        require_shape(input, (*sorted_sequence.shape[:-1], input.shape[-1]), "values")
     if sorter is not None:
         require_shape(sorter, sorted_sequence.shape, "a sorter")
         require_dtype(sorter.dtype, (torch.int64,), "sorter")

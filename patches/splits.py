@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from shapetrace.dims import Dim, ceil_div, eq, ge, gt, le, total
-from shapetrace.meta import TensorMeta, decide, pin, refuse, register, require, simplify
+from shapetrace.meta import TensorMeta, data_size, decide, pin, refuse, register, require, require_rank, simplify
 from shapetrace.patches.arguments import at_example, is_list, is_tensor, listed, require_sizes
+from shapetrace.patches.dtypes import require_dtype
 from shapetrace.patches.spellings import spellings
 from shapetrace.patches.views import cut_axis, part, select, slice_
 
@@ -89,6 +90,10 @@ def chunk(input: TensorMeta, chunks: Any, dim: int = 0) -> Parts:
 @register(*spellings("tensor_split"))
 def tensor_split(input: TensorMeta, indices_or_sections: Any, dim: int = 0) -> Parts:
     axis = cut_axis(input, dim)
+    if is_tensor(indices_or_sections) and indices_or_sections.shape:
+        require_rank(1, indices=indices_or_sections)
+        require_dtype(indices_or_sections.dtype, (torch.int64,), "indices")
+        return _parts(input, axis, [data_size(input.shape[axis]) for _ in range(pin(indices_or_sections.numel()) + 1)])
     if is_tensor(*listed(indices_or_sections)):
         return NotImplemented
     if is_list(indices_or_sections):

@@ -197,6 +197,7 @@ def slice_(input: TensorMeta, dim: int = 0, start: Any = None, end: Any = None, 
     stop = size
     if end is not None and end != _NO_END:
         stop = least(end, size) if decide(ge(end, 0), True) else size + end
+    first: Dim
     if start is None or start == 0:
         first, length = 0, stop
     elif decide(ge(start, 0), True):

@@ -105,7 +105,12 @@ def _aliasing(predicted: Any, real: Any, given: list[tuple[TensorMeta, torch.Ten
             return "aliasing"
         if exact and source is not None and (tensor is source) != any(ours is meta for ours, _ in given):
             return "identity"
-        if source is not None and tensor.numel() and meta.offset != tensor.storage_offset():
+        if (
+            source is not None
+            and tensor.numel()
+            and type(meta.offset) is int
+            and meta.offset != tensor.storage_offset()
+        ):
             return "offset"
     return None
 

@@ -23,7 +23,7 @@ NOT_METADATA = re.compile(
     "|out of range: |idx to be|to have value at most|repeats can not be negative|allocated size does not match"
     "|Invalid output_size|should be in the range|elements of std|lengths to sum"
     "|leaf Variable|not differentiable|target.* out of range|select\\(\\): index|segment_length"
-    "|rows of lengths|is zero and|full rank|cannot be converted to type int64_t",
+    "|rows of lengths|is zero and|full rank|size at least|cannot be converted to type int64_t",
     re.IGNORECASE,
 )
 

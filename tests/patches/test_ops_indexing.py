@@ -26,6 +26,7 @@ from support.rules import agrees, cases, refuses
     x.repeat(2, 1, x.shape[0]), x.tile(2), x.repeat_interleave(2, 1), x.repeat_interleave(x.shape[0]) | a b
     x.repeat_interleave(y + 1, 0), x.repeat_interleave(y + 1, 0, output_size=x.shape[0]) | a b | a: long
     x.mT.roll(1), x.roll((1, 2), (0, 1)), x.mT.flip(0), x.mT.tril(), x.clone().triu_(1), torch.kron(x, x) | a b
+    torch.nn.utils.rnn.pad_sequence([x, y]), x.mT.diff(), x.diff(2, 0, y.double()), (x > 0).diff() | a b | c b
     x.rot90(), x.mT.rot90(2), x.mT.rot90(4) | a b
     torch.meshgrid(x, y, indexing="ij"), torch.meshgrid([x, y[::2]], indexing="xy") | a | b
     x.nonzero(), torch.where(x), x.masked_select(x[0]), x.nonzero_static(size=x.shape[0]) | a b: bool
