@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 from torch.utils.checkpoint import checkpoint
 
 from shapetrace import GuardError, ShapeTracer, TensorMeta, TraceError, patch, spec, trace
-from shapetrace.meta.registry import RULES
+from shapetrace.meta.registry import LOWERINGS, RULES
 from support.eager import assert_every_node, assert_same_values
 
 
@@ -169,6 +169,13 @@ def test_scripted_code(backward):
 )
 def test_odd_calls(model):
     assert_holds(model)
+
+
+def test_a_question_that_decides_a_shape_is_not_taken_for_one_of_layout(monkeypatch):
+    for target in (torch.Tensor.tensor_split, torch.tensor_split):
+        monkeypatch.delitem(LOWERINGS, target, raising=False)
+    traced = trace(lambda x: x.tensor_split(4), spec("n=8", requires_grad=True), backward=True)
+    assert [each.shape for each in traced.at(n=12).outputs] == [(3,)] * 4
 
 
 def test_grad_modes():

@@ -17,7 +17,7 @@ from shapetrace.capture.memory import META, Lease, Store
 from shapetrace.capture.recording import Call, Modes, RuleUsed
 from shapetrace.capture.sizes import plain
 from shapetrace.capture.standin import StandIn, make, stand_ins
-from shapetrace.dims import Expr
+from shapetrace.dims import Expr, eq
 from shapetrace.meta import CPU, ShapeError, TensorMeta, TraceError, map_leaves, resolve_device
 from shapetrace.meta.checks import Refusal
 from shapetrace.meta.registry import LOWERINGS, Rule, key_of
@@ -314,7 +314,12 @@ class Descent:
         made, start = session.ledger.made, len(session.log)
         node = session.current = session.record(func, args, kwargs)
         try:
+            saved = len(session.autograd.saved)
             result = self._run_live(func, args, kwargs, bool(checked))
+            if isinstance(checked, Answer) and not self._agrees(result, checked):
+                # What C++ asked was about more than a layout, so its questions must leave guards after all.
+                del result, session.log[start:], session.autograd.saved[saved:]
+                result = self._run_live(func, args, kwargs, False)
         except BaseException:
             session.builder.withdraw(node)
             raise
@@ -331,6 +336,17 @@ class Descent:
         session.name_results(node, described, tensors, session.ledger.made != made)
         session.autograd.ran(node)
         return result
+
+    def _agrees(self, result: Any, answer: Answer) -> bool:
+        """Whether a live result has the shapes that the call's rule gives. A call that wrote cannot be made again."""
+        facts, tensors = self.session.ledger.facts, list(stand_ins(result))
+        if answer.writes or len(tensors) != len(answer.outputs):
+            return bool(answer.writes)
+        for tensor, output in zip(tensors, answer.outputs):
+            got, wanted = tensor._meta.shape, output.layout.metas[0].shape
+            if got != wanted and (len(got) != len(wanted) or not all(map(facts.prove, map(eq, got, wanted)))):
+                return False
+        return True
 
     def _described(self, leaf: Any) -> Any:
         return leaf._layout.metas[leaf.requires_grad] if isinstance(leaf, StandIn) else self.session.formula(leaf)

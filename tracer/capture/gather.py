@@ -79,7 +79,7 @@ def gather_partial(run: Run, error: TraceError) -> Recording:
     session, builder = run.session, run.session.builder
     failed = vars(error).pop("failed_call", None)
     source = vars(error).pop("source", None)
-    last = next(reversed(run.graph.nodes), None)
+    last = next(iter(reversed(run.graph.nodes)), None)
     if last is None or last.op != "output":
         builder.limit += 1000
         with suppress(TraceError):

@@ -46,9 +46,9 @@ def _comparison(relation: Callable[..., Any], plain: Callable[[Any, Any], bool])
         # A size is generally larger than 1, whatever the example says.
         general = None
         if right in (0, 1) or (right == 2 and plain in (operator.lt, operator.ge)):
-            general = plain(3, right)
+            general = plain(3, right) if dims.bounds(left)[1] >= 3 else None
         elif left in (0, 1):
-            general = plain(left, 3)
+            general = plain(left, 3) if dims.bounds(right)[1] >= 3 else None
         return SymNode(self.ledger, condition, bool, general)
 
     return method
