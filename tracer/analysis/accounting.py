@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch import fx
-
 from shapetrace.analysis.cost import Block, Cost, Share
 from shapetrace.analysis.flops import flops_of
 from shapetrace.analysis.optimizers import footprint
@@ -184,9 +182,7 @@ def _params(recording: Recording) -> tuple[dict[str, Dim], dict[str, Dim]]:
         for parent in ("", *_lineage(path.rpartition(".")[0])):
             by_module[parent] += count
     by_node: dict[str, Dim] = defaultdict(int)
-    unread: dict[object, Dim] = {**counts}
-    leaves: dict[object, Dim] = {**by_module}
-    node: fx.Node
+    unread, leaves = dict(counts), dict(by_module)
     for node in recording.graph.nodes:
         if node.op == "call_module" and node.target in leaves:
             by_node[node.name] += leaves.pop(node.target)

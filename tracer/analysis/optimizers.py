@@ -57,7 +57,7 @@ class _Watch(TorchDispatchMode):
             self.alive = {storage: entry for storage, entry in self.alive.items() if not storage.expired()}
             for tensor in made:
                 meta = self.scale.real(tensor)
-                self.alive[StorageWeakRef(tensor.untyped_storage())] = prod(meta.shape) * meta.dtype.itemsize, meta
+                self.alive[StorageWeakRef(tensor.untyped_storage())] = int(meta.numel()) * meta.dtype.itemsize, meta
             level = sum(nbytes for nbytes, _ in self.alive.values())
             if level > self.most:
                 self.most, self.at_most = level, dict(self.alive)

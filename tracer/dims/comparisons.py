@@ -8,7 +8,7 @@ from math import inf
 from shapetrace import dims
 from shapetrace.dims.conditions import EQ, GE, NE, OR, Condition, all_of, any_of, comparison, negate
 from shapetrace.dims.expr import CACHE_SIZE, FLOOR, MAX, MIN, SYMBOL, Dim, Expr, atoms_of, product, terms_of
-from shapetrace.dims.periodic import allowed_residues, only_stride
+from shapetrace.dims.periodic import allowed_residues, as_remainder
 from shapetrace.dims.polynomials import content, factors, linear_coefficient, shrink, symbols_in
 from shapetrace.dims.prover import nonnegative
 
@@ -192,7 +192,7 @@ def _plain_remainder(x: Expr) -> Expr:
 
 
 def _as_divisibility(condition: Condition) -> bool | Condition | None:
-    """The condition as `h % m == r` or `h % m != r`, if it is one in disguise."""
+    """The condition as `x % m == r` or `x % m != r`, if it is one in disguise."""
     found = allowed_residues(condition)
     if found is None:
         return None
@@ -200,8 +200,8 @@ def _as_divisibility(condition: Condition) -> bool | Condition | None:
     if len(allowed) in (0, period):
         return bool(allowed)
     for kind, residues in ((EQ, allowed), (NE, frozenset(range(period)) - allowed)):
-        if stride := only_stride(period, residues):
-            remainder = symbol % stride[0] - stride[1]
+        if plain := as_remainder(symbol, period, residues):
+            remainder = plain[0] % plain[1] - plain[2]
             assert isinstance(remainder, Expr)
             return comparison(kind, remainder)
     return None

@@ -89,18 +89,16 @@ def stride_of(period: int, residues: frozenset[int]) -> tuple[int, int]:
     return modulus, first % modulus
 
 
-def only_stride(period: int, residues: frozenset[int]) -> tuple[int, int] | None:
-    """`(m, r)` if the residues are exactly those that are `r` modulo `m`."""
-    stride = stride_of(period, residues) if residues else None
-    return stride if stride and len(residues) * stride[0] == period else None
-
-
-def only_run(period: int, residues: frozenset[int]) -> tuple[int, int, int] | None:
-    """`(m, first, length)` if the residues are one run of neighbours that repeats every `m`."""
+def as_remainder(symbol: Expr, period: int, residues: frozenset[int]) -> tuple[Expr, int, int] | None:
+    """`(x, m, r)` if the residues say just `x % m == r`, for `x` the symbol or a size like `(h + 3)//4`."""
     starts = frozenset(residue for residue in residues if (residue - 1) % period not in residues)
-    stride = only_stride(period, starts)
-    if stride is None:
+    if not starts:
         return None
-    modulus, first = stride
+    repeat, first = stride_of(period, starts)
     length = len(residues) // len(starts)
-    return (modulus, first, length) if all((residue - first) % modulus < length for residue in residues) else None
+    if len(starts) * repeat != period or repeat % length or any((each - first) % repeat >= length for each in residues):
+        return None
+    offset = -first % length
+    base = (symbol + offset) // length
+    assert isinstance(base, Expr)
+    return base, repeat // length, (first + offset) % repeat // length

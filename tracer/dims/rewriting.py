@@ -21,7 +21,7 @@ from shapetrace.dims.expr import (
     total,
     unchecked_symbol,
 )
-from shapetrace.dims.periodic import only_run, stride_of
+from shapetrace.dims.periodic import as_remainder, stride_of
 from shapetrace.dims.polynomials import linear_coefficient, split, symbols_in
 
 
@@ -81,16 +81,16 @@ class Multiple(NamedTuple):
         return unchecked_symbol(f"{self.base.order[1]}/", -inf)
 
     def in_counts(self, floor: Expr) -> Dim:
-        """`(base + a)//d` in terms of `k`, if `d` divides the modulus; any other atom stays."""
+        """`(base + a)//d` in terms of `k`; any other atom stays."""
         if floor is self.base:
             return self.modulus * self.quotient() + self.residue
         top, step = self.base.args if self.base.kind == FLOOR else (self.base, 1)
         if floor.kind != FLOOR or not isinstance(floor.args[1], int) or not isinstance(step, int):
             return floor
         offset, divisor = floor.args[0] - top, floor.args[1] // step
-        if isinstance(offset, Expr) or offset % step or floor.args[1] % step or self.modulus % divisor:
+        if isinstance(offset, Expr) or offset % step or floor.args[1] % step:
             return floor
-        return self.modulus // divisor * self.quotient() + (self.residue + offset // step) // divisor
+        return (self.modulus * self.quotient() + self.residue + offset // step) // divisor
 
     def apply(self, dim: Dim) -> Dim:
         if not isinstance(dim, Expr) or all(self.in_counts(factor) is factor for factor in atoms_of(dim)):
@@ -113,14 +113,7 @@ def multiple_from(zero: Expr) -> Multiple | None:
 
 def multiple_of(symbol: Expr, period: int, residues: frozenset[int]) -> Multiple:
     """The most telling divisibility that a symbol's remainders amount to."""
-    run = only_run(period, residues)
-    if run is None or run[0] % run[2]:
-        return Multiple(symbol, *stride_of(period, residues))
-    modulus, first, length = run  # as for a feature map's size: ((h + 3)//4) % 8 == 0
-    offset = -first % length
-    base = (symbol + offset) // length
-    assert isinstance(base, Expr)
-    return Multiple(base, modulus // length, (first + offset) % modulus // length)
+    return Multiple(*as_remainder(symbol, period, residues) or (symbol, *stride_of(period, residues)))
 
 
 def use_multiples(expr: Expr, multiples: Mapping[str, Multiple]) -> Dim:
