@@ -110,7 +110,7 @@ def second_size(case: Case, traced: Trace) -> tuple[str, str]:
         ):
             break
         try:
-            narrow = traced.at(sizes)
+            narrow = traced.at({name: size for name, size in sizes.items() if name in traced.symbols})
         except GuardError as error:
             refusal = refusal or str(error)
             continue

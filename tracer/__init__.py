@@ -15,12 +15,13 @@ if _TYPE_CHECKING:
     from shapetrace.capture.tracer import ShapeTracer
     from shapetrace.meta import DataDependentError, GuardError, ShapeError, TensorMeta, TraceError
     from shapetrace.result import Trace
-    from shapetrace.validation import validate
+    from shapetrace.validation import Report, validate
 
 __version__ = "0.1.0"
 __all__ = [
     "DataDependentError",
     "GuardError",
+    "Report",
     "ShapeError",
     "ShapeTracer",
     "TensorMeta",
@@ -41,6 +42,7 @@ _HOMES = {
     "ShapeTracer": "capture.tracer",
     "Trace": "result",
     "validate": "validation",
+    "Report": "validation",
 }
 
 

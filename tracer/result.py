@@ -142,7 +142,11 @@ class Trace:
         """
         from shapetrace.analysis.fitting import largest
 
-        return largest(self.cost, self._quick, str(symbol), read_sizes(self._quick, mapping, sizes), memory)
+        given = read_sizes(self._quick, mapping, sizes)
+        value = largest(self.cost, self._quick, str(symbol), given, memory)
+        if self._run is not None:
+            self.at({**given, str(symbol): value})  # the search knows the guards, but not the values that sizes decide
+        return value
 
     def table(self, depth: int | None = None) -> RenderableType:
         """The table that a trace prints as, with modules opened to ``depth``.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from shapetrace import GuardError, ShapeError, TraceError, spec, trace
+from shapetrace import GuardError, ShapeError, TraceError, load, spec, trace
 
 
 class Net(nn.Module):
@@ -41,6 +41,15 @@ def test_partial_trace_ends_in_the_failing_node():
     assert "9216" in repr(caught.value.partial)
     with pytest.raises(TraceError, match="partial"):
         _ = caught.value.partial.module
+
+
+@pytest.mark.parametrize("options", [{"leaves": [nn.Linear]}, {"backward": True}, {"device": "cuda"}], ids=str)
+def test_every_kind_of_partial_trace_can_be_saved(options, tmp_path):
+    with pytest.raises(ShapeError, match=r"classifier\.0") as caught:
+        trace(Net(), spec("batch 3 h w"), **options)
+    caught.value.partial.graph.lint()
+    caught.value.partial.to_json(tmp_path / "partial.json")
+    assert "9216" in repr(load(tmp_path / "partial.json"))
 
 
 def test_the_models_own_error_keeps_its_cause_and_line():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from shapetrace import DataDependentError, GuardError, TraceError, load, spec, trace
 from shapetrace.capture import values
@@ -140,6 +141,29 @@ def test_a_float_item_that_decides_nothing_needs_no_data():
     traced = trace(lambda x: x / x.max().item(), spec("n"))
     assert traced.module(torch.tensor([1.0, 4.0])).tolist() == [0.25, 1.0] and not traced.assumptions
     assert "item" in traced.to_json()
+
+
+def test_an_integer_scalar_formats_as_its_value():
+    table = {"expert_2": 3}
+    traced = trace(lambda x, which: x[: table[f"expert_{which[0]}"]], (spec("5"), torch.tensor([2])))
+    assert traced.outputs[0].shape == (3,) and traced.assumptions
+    assert not trace(lambda x: f"{x.argmax()} {x.sum():.2f}", spec("n")).assumptions
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_gets_the_same_values_and_sizes_again(reentrant):
+    layer = nn.Linear(4, 4)
+
+    def block(x, mask):
+        for column in range(2):
+            x = x + layer(x[x[:, column] > 0]).sum() if mask[column] else x.sin()
+        return x
+
+    def model(x, mask):
+        return checkpoint(block, x, mask, use_reentrant=reentrant)
+
+    traced = trace(model, (spec("n 4", requires_grad=True), torch.tensor([True, False])), backward=True)
+    assert len(traced.grads) == 2 and list(traced.symbols) == ["n", "u0"]
 
 
 def test_allclose_and_equal():

@@ -89,6 +89,9 @@ class AtenLevel:
         tensors: list[StandIn] = []
         session.scan((*args, *kwargs.values()), key, tensors)
         answer = session.memo.get(memo_key := tuple(key))
+        autograd = session.autograd
+        if answer is None and autograd is not None:
+            answer = autograd.recall(op)
         if answer is None:
             if session.rules[op] is None and torch.is_inference_mode_enabled():
                 # Without autograd, composite ops arrive whole.
@@ -99,7 +102,8 @@ class AtenLevel:
             answer = self._answer(op, args, kwargs, modes)
             if not answer.new_sizes:
                 session.memo[memo_key] = answer
-        autograd = session.autograd
+            elif autograd is not None and autograd.backward is None:
+                autograd.remember(op, answer)
         if autograd is not None and autograd.backward is not None:
             result = autograd.backward.deliver(answer, args, kwargs, tensors)
         elif session.depth:

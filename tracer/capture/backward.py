@@ -46,6 +46,18 @@ class LiveAutograd:
         self.nodes: list[fx.Node] = []
         self.backward: BackwardPass | None = None
         self.used_in_forward = False
+        self.replies: dict[Any, list[Any]] = {}
+
+    def remember(self, what: Any, reply: Any) -> None:
+        """Keep a value or a new size from the forward pass, for a checkpoint that runs its block again."""
+        self.replies.setdefault(self._here(what), []).append(reply)
+
+    def recall(self, what: Any) -> Any:
+        replies = self.replies.get(self._here(what)) if self.backward is not None else None
+        return None if not replies else replies.pop(0) if len(replies) > 1 else replies[0]
+
+    def _here(self, what: Any) -> Any:
+        return what, _place(self.session.builder.stack, self.session.sources.here())
 
     def hooks(self) -> Any:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)

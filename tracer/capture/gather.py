@@ -77,6 +77,8 @@ def gather(run: Run) -> Run:
 def gather_partial(run: Run, error: TraceError) -> Recording:
     """The graph so far, ending in the node that failed."""
     session, builder = run.session, run.session.builder
+    with suppress(TraceError):
+        run.scopes.release_hidden(run.graph)
     failed = vars(error).pop("failed_call", None)
     source = vars(error).pop("source", None)
     last = next(iter(reversed(run.graph.nodes)), None)

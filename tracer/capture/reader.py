@@ -59,7 +59,6 @@ class Reader:
         self.bases: dict[str, str] = {}
         self.definitions: dict[str, tuple[fx.Node, int, Callable[[Any], Any], Place]] = {}
         self.plans: dict[str, Plan] = {}  # of the symbols that follow from the input sizes
-        self.replies: dict[Any, Any] = {}  # by line, for a checkpoint that runs its block again
         self.ledger.examples.resolve = self._resolve
 
     # ---- Reading a tensor
@@ -68,15 +67,27 @@ class Reader:
         session = self.session
         if self.ledger.closed:
             return getattr(self.escaped_value(tensor), name)(*args, **kwargs)
-        line = (session.sources.here(), name)
         if session.depth:
-            if session.autograd is not None and session.autograd.backward is not None and line in self.replies:
-                return self.replies[line]
+            if session.autograd is not None and (reply := session.autograd.recall(name)) is not None:
+                return reply
             session.descent.needed = ValueNeeded(tensor)
             raise session.descent.needed
         with internals.functions_off(), session.lock:
-            reply = self.replies[line] = self._read(tensor, name, args, kwargs)
+            reply = self._read(tensor, name, args, kwargs)
+        if session.autograd is not None:
+            session.autograd.remember(name, reply)
         return reply
+
+    def as_text(self, tensor: StandIn, spec: str) -> str:
+        """An integer scalar formats as its value where that can be had, since it may be the key of a table."""
+        if tensor.dim() or tensor.is_floating_point() or tensor.is_complex():
+            return repr(tensor)
+        fatal = self.session.fatal
+        try:
+            return format(plain(tensor.item()), spec)
+        except TraceError:
+            self.session.fatal = fatal
+            return repr(tensor)
 
     def _read(self, tensor: StandIn, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         node, dtype = self.session.argument(tensor), tensor.dtype

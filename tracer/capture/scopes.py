@@ -145,6 +145,9 @@ class Scopes:
                 map_leaves(leaves.append, result)
                 tensors = [session.own(each) for each in leaves if isinstance(each, torch.Tensor)]
                 inner = [session.argument(each) for each in tensors]
+        except TraceError as error:
+            vars(error).pop("failed_call", None)  # its operands are hidden, so the partial graph cannot show it
+            raise
         finally:
             builder.create, builder.numbers, builder.axes = outer
             self.in_leaf = False

@@ -167,7 +167,10 @@ class _Number:
 
     def __repr__(self) -> str:
         ledger = self.node.ledger
-        return repr(plain(self)) if ledger.closed else str(self.node.formula)
+        if ledger.closed:
+            return repr(plain(self))
+        formula = self.node.formula
+        return str(ledger.facts.simplify(formula) if type(formula) is Expr else formula)
 
     __str__ = __repr__
 

@@ -111,7 +111,7 @@ class StandIn(torch.Tensor):
         return f"tensor({self._meta})"
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return self._session.reader.as_text(self, spec)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
