@@ -99,7 +99,7 @@ def _solution(square: TensorMeta, given: TensorMeta, left: bool = True) -> Tenso
     return _by_columns((*batch, *given.shape[-2:]), supported(same_dtype(square, given), _LAPACK))
 
 
-@register("aten.linalg_solve_triangular.default")
+@register(torch.linalg.solve_triangular, "aten.linalg_solve_triangular.default")
 def solve_triangular(
     input: TensorMeta, other: TensorMeta, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> TensorMeta:

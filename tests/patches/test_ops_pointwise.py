@@ -23,6 +23,7 @@ from support.rules import agrees, cases, refuses
     x * y, y * y, x + y.long(), torch.logical_xor(x, y), torch.rsub(x, y, alpha=2) | a: half | : double
     x.clone().add_(y, alpha=2), x.clone().mul_(2), x.clone().pow_(y), x.clone().lt_(y) | a b | b
     torch.complex(x, y), torch.polar(x, y), torch.heaviside(x, y), torch.isclose(x, y) | a b | b
+    torch.allclose(x, x + y * 0), torch.equal(x, x), x | a b | b
     aten.mul.Tensor(x, 2.0), aten.add.Scalar(x, 1), aten.pow.Scalar(2, x.mT), aten.rsub.Scalar(x, 1) | a b: long
     torch.where(x, y, z), torch.where(x, y, 0.0), torch.where(x, 1, 2), y.where(x, z) | a b: bool | b | : double
     x.mT.masked_fill(y, 0), x.mT.clone().masked_fill_(y[0], z), x.masked_scatter(y.mT, x) | a b | b a: bool | :

@@ -35,6 +35,7 @@ from support.rules import agrees, cases, refuses
     x.contiguous(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last).double() | a b 2 c
     x.type(torch.LongTensor), x.type("torch.HalfTensor"), x.cpu(), x.to(y, copy=True), aten._to_copy(x.mT) | a b | : int
     torch.permute_copy(x, (1, 0)), torch.narrow_copy(x, 0, 0, 1), torch.diagonal_copy(x, 1) | a b
+    aten.unbind.int(x, 1), aten._reshape_alias.default(x, (x.numel(),), (1,)), aten.split.Tensor(x, 2, 1) | a 3
     x.clone().copy_(y), x.clone().fill_(1), x.mT.clone().zero_(), torch.fill(x.mT, 2) | a b | b: long
 """)
 def test_holds_wherever_torch_runs(function, operands):
@@ -99,3 +100,14 @@ def test_a_table_of_positions_limits_the_length():
     traced = trace(lambda x: x + torch.arange(512)[: x.shape[1]], spec("batch seq"))
     assert traced.outputs[0].shape == ("batch", "seq")
     assert list(map(str, traced.guards)) == ["seq <= 512"]
+
+
+def test_moves_between_devices():
+    def move(x, index):
+        there = x.cuda()
+        assert there.cuda() is there
+        assert x.cpu() is x
+        return there, there[index], there.view_as(x), x.type_as(there), there.type(torch.LongTensor)
+
+    outputs = trace(move, (spec("a 3"), spec("k", torch.long))).outputs
+    assert [output.device.type for output in outputs] == ["cuda", "cuda", "cuda", "cuda", "cpu"]
