@@ -47,10 +47,10 @@ def symbolic_make_fx(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
     return partial(make_fx(step, tracing_mode="symbolic"), *arguments)
 
 
-def one_size(tool: Callable[[Any, dict[str, torch.Tensor]], Any]) -> Any:
+def one_size(tool: Callable[[Any, torch.Tensor], Any]) -> Any:
     def prepare(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
         # These tools cannot read a mask on meta, so they get the easier call.
-        return partial(tool, model, {name: each for name, each in tensors(inputs).items() if "mask" not in name})
+        return partial(tool, model, next(iter(tensors(inputs).values())))
 
     return prepare
 
@@ -61,11 +61,11 @@ def peers() -> dict[str, Any]:
     import torchview
 
     def lens(model: Any, given: Any) -> Any:
-        return torchlens.trace(model, [], given, capture=torchlens.options.CaptureOptions(structure_only=True))
+        return torchlens.trace(model, given, capture=torchlens.options.CaptureOptions(structure_only=True))
 
     tools = {
-        "meta forward": lambda model, given: model(**given),
-        "fx + ShapeProp": lambda model, given: ShapeProp(torch.fx.symbolic_trace(model)).propagate(*given.values()),
+        "meta forward": lambda model, given: model(given),
+        "fx + ShapeProp": lambda model, given: ShapeProp(torch.fx.symbolic_trace(model)).propagate(given),
         "torchinfo": lambda model, given: torchinfo.summary(model, input_data=given, device="meta", verbose=0),
         "torchview": lambda model, given: torchview.draw_graph(model, input_data=given, device="meta"),
         "torchlens": lens,

@@ -1,6 +1,8 @@
 """A trace leaves nothing behind, however it ends, and a stand-in cannot crash the interpreter."""
 
 import copy
+import dataclasses
+import enum
 import functools
 import gc
 import pickle
@@ -98,6 +100,25 @@ def test_modules_reached_another_way_are_safe_too(backward):
         before = snapshot(owner)
         assert trace(function, spec("n 4"), backward=backward).outputs[0].shape == ("n", 4)
         assert snapshot(owner) == before
+
+
+def test_constants_keep_their_identity():
+    @dataclasses.dataclass(frozen=True)
+    class Setting:
+        width: int
+
+    class Marker:
+        pass
+
+    constants = [Setting(3), Marker(), object(), functools.partial(max, 1), enum.Enum("Mode", "fast").fast]
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return x[: sum(a is b for a, b in zip(self.kept, constants))]
+
+    model = Model()
+    model.kept = list(constants)
+    assert trace(model, spec("9")).outputs[0].shape == (5,)
 
 
 def test_a_cached_stand_in_computes_its_value():

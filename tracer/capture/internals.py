@@ -42,7 +42,7 @@ def _hand_over(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = Non
 
 
 # Set afterwards: in the class body, torch would wrap it in a decorator that imports the whole of dynamo.
-DispatchMode.__torch_dispatch__ = _hand_over  # type: ignore[method-assign, assignment]
+DispatchMode.__torch_dispatch__ = _hand_over  # type: ignore[method-assign]
 
 
 @contextmanager

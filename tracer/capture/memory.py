@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,13 +62,11 @@ class Store:
 class Lease:
     """Held by every stand-in of a storage, so it dies when the real storage would. It then writes that in the log."""
 
-    __slots__ = ("log", "store")
+    __slots__ = ("__del__", "store")
 
     def __init__(self, store: Store, log: list[Any]) -> None:
-        self.store, self.log = store, log
-
-    def __del__(self) -> None:
-        self.log.append(self.store)
+        # No Python runs at its death: a finalizer would swallow a KeyboardInterrupt.
+        self.store, self.__del__ = store, partial(log.append, store)
 
 
 def storage_bytes(meta: TensorMeta) -> Dim:

@@ -198,7 +198,7 @@ def build_module(run: Run, sizes: Mapping[str, int]) -> fx.GraphModule:
             continue
         arguments = fx.node.map_aggregate((node.args, node.kwargs), argument)
         copy = nodes[node] = graph.node_copy(node, nodes.__getitem__)
-        copy.args, copy.kwargs = arguments  # type: ignore[assignment, misc]
+        copy.args, copy.kwargs = arguments
         copy.meta.update({key: changed(copy.meta[key]) for key in ("tensor_meta", "value") if key in copy.meta})
         builder.axes.update({dim: (copy, axis) for dim, axis in defined.get(node, ())})
         modes = node.meta["call"].modes if "call" in node.meta else Modes(run.modes.grad)

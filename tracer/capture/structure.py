@@ -132,6 +132,9 @@ class Copier:
             return value
         copy = self.copies[id(value)] = _empty(value)
         self.fill(copy, value, path)
+        frozen = base is object and getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+        if frozen and all(new[1] is old[1] for new, old in zip(children(copy), children(value))):
+            copy = self.copies[id(value)] = value  # nothing can change it, and code may compare it by identity
         return copy
 
     def copy_state(self, value: Any) -> Any:
@@ -272,7 +275,10 @@ class ModelCopier(Copier):
         if cls is functools.partial:
             copy = cls(self.copy(value.func, path), *self.copy(value.args, path), **self.copy(value.keywords, path))
             copy.__dict__.update(value.__dict__)
-            return copy
+            parts = zip(
+                (copy.func, *copy.args, *copy.keywords.values()), (value.func, *value.args, *value.keywords.values())
+            )
+            return value if all(new is old for new, old in parts) else copy
         if cls is weakref.ref and value() is not None and id(value()) in self.copies:
             return weakref.ref(self.copies[id(value())])
         if isinstance(value, torch.jit.ScriptModule):
