@@ -11,6 +11,7 @@ from shapetrace.patches import (  # noqa: F401
     folding,
     losses,
     normalization,
+    overlaps,
     padding,
     pooling,
     products,

@@ -26,6 +26,10 @@ def pad(operand, *options):
     return Layer(lambda x: F.pad(x, *options), operand)
 
 
+def overlapping(x):
+    return x.as_strided(size=(x.shape[0], x.shape[1] - 1, 2, 3), stride=(x.stride(0), 3, 3, 1))
+
+
 PRODUCTS = {
     "mm": Layer(torch.mm, "s t", "t d"),
     "bmm": Layer(torch.bmm, "b s t", "b t d"),
@@ -98,6 +102,7 @@ WINDOWS = {
     "adaptive_max_pool3d": Layer(nn.AdaptiveMaxPool3d(1), VOLUME),
     "fractional_max_pool": Layer(nn.FractionalMaxPool2d(2, 3), IMAGE),
     "max_unpool": Layer(lambda x, indices: F.max_unpool2d(x, indices, 2), IMAGE, "b 4 h w: int64"),
+    "overlapping windows": Layer(overlapping, "b h 3"),
     "unfold": Layer(nn.Unfold(3, padding=1, stride=2), IMAGE),
     "fold": Layer(lambda x: F.fold(F.unfold(x, 2), x.shape[2:], 2), IMAGE),
 }
