@@ -16,6 +16,7 @@ from support.layers_table import LAYERS, REWRITTEN
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SIZES = {"b": 3, "s": 6, "t": 4, "d": 10, "h": 8, "w": 14}
+ONEDNN_LSTMS = ("lstm", "lstm no bias")
 
 
 def working(calls):
@@ -33,6 +34,8 @@ def test_backward_adds_no_guard(name):
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in REWRITTEN])
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_the_aten_calls_are_the_real_ones(name, autocast):
+    if autocast and name in ONEDNN_LSTMS and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("on this processor, oneDNN cannot run the real LSTM in bfloat16")
     traced = working(traced_calls(LAYERS[name].trace(backward=True, autocast=autocast), SIZES))
     real = working(real_step(LAYERS[name], SIZES, autocast)[0])
     assert [op for op, _ in traced] == [op for op, _ in real]
@@ -42,7 +45,7 @@ def test_the_aten_calls_are_the_real_ones(name, autocast):
 
 
 # oneDNN's workspace is left out of the cost, and a bag's ``offset2bag`` lies in a storage one element too long.
-@pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("lstm", "lstm no bias", "embedding_bag max")])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in (*ONEDNN_LSTMS, "embedding_bag max")])
 def test_saved_bytes_are_the_real_ones(name):
     traced = LAYERS[name].trace(backward=True)
     sizes = {symbol: size for symbol, size in SIZES.items() if symbol in traced.symbols}
