@@ -1,6 +1,7 @@
 """How time and memory grow with the graph, and the fixed costs. Run it with ``python benchmarks/growth.py``."""
 
 import gc
+import os
 import subprocess
 import sys
 import time
@@ -67,7 +68,9 @@ def memory_over_many_models() -> str:
 
 def import_time(statement: str) -> str:
     program = f"import time, torch; start = time.process_time(); {statement}; print(time.process_time() - start)"
-    runs = (subprocess.run([sys.executable, "-c", program], capture_output=True, check=True) for _ in range(3))
+    compiled = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    command = [sys.executable, "-c", program]
+    runs = (subprocess.run(command, env=compiled, capture_output=True, check=True) for _ in range(4))
     return f"{min(float(run.stdout) for run in runs) * 1000:.0f} ms"
 
 

@@ -62,6 +62,7 @@ assert "torch" not in sys.modules
 import torch
 before = set(sys.modules)
 shapetrace.trace(torch.nn.Linear(2, 2), shapetrace.spec("n 2")).at(n=1)
+shapetrace.trace(torch.nn.Linear(2, 2), shapetrace.spec("n 2"), backward=True).cost
 print([name for name in ("sympy", "torch._dynamo", "rich", "networkx") if name in sys.modules.keys() - before])
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

@@ -12,6 +12,7 @@ from torch import nn
 from shapetrace.capture.answers import users_rule
 from shapetrace.capture.recording import Recording
 from shapetrace.capture.specs import SpecError
+from shapetrace.capture.state import collector_paused
 from shapetrace.capture.tracer import MAX_NODES, Options, ShapeTracer
 from shapetrace.meta import TraceError, register
 from shapetrace.result import Trace
@@ -104,5 +105,6 @@ def load(path: str | os.PathLike[str]) -> Trace:
     """
     from shapetrace.views.load import read
 
-    recording, cost = read(path)
+    with collector_paused():
+        recording, cost = read(path)
     return Trace(recording, cost=cost)

@@ -13,6 +13,7 @@ from shapetrace import dims
 from shapetrace.capture.gather import Run
 from shapetrace.capture.recording import Assumption, Guard, Recording, Saved, Symbol
 from shapetrace.capture.specialise import narrowed, read_sizes, settle, specialised
+from shapetrace.capture.state import collector_paused
 from shapetrace.meta import TensorMeta, TraceError
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Trace:
         self._origin: Trace | None = None
 
     @cached_property
+    @collector_paused()
     def _recording(self) -> Recording:
         if self._origin is None:
             return self._quick
@@ -108,6 +110,7 @@ class Trace:
         return self._cost
 
     @cached_property
+    @collector_paused()
     def _cost(self) -> Cost | None:
         if self._origin is not None:
             whole, sizes = self._origin._cost, self._quick.sizes
@@ -164,7 +167,8 @@ class Trace:
         """
         from shapetrace.views.dump import to_text
 
-        return _written(to_text(self._recording, self._cost), path)
+        with collector_paused():
+            return _written(to_text(self._recording, self._cost), path)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str | None:
         """Write the viewer as one page that works offline, or return its text.
@@ -184,6 +188,7 @@ class Trace:
 
         return to_networkx(self._recording, self._cost)
 
+    @collector_paused()
     def _document(self) -> dict[str, Any]:
         from shapetrace.views.dump import to_document
 

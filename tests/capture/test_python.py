@@ -171,6 +171,14 @@ def test_odd_calls(model):
     assert_holds(model)
 
 
+def test_cuts_given_as_a_tensor_are_read_under_autograd():
+    traced = trace(lambda x: x.tensor_split(torch.tensor([1, 3])), spec("n", requires_grad=True), backward=True)
+    for n in (2, 7):
+        assert [each.shape for each in traced.at(n=n).outputs] == [
+            each.shape for each in torch.ones(n).tensor_split([1, 3])
+        ]
+
+
 def test_a_question_that_decides_a_shape_is_not_taken_for_one_of_layout(monkeypatch):
     for target in (torch.Tensor.tensor_split, torch.tensor_split):
         monkeypatch.delitem(LOWERINGS, target, raising=False)

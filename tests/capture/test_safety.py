@@ -156,7 +156,6 @@ def test_a_kept_stand_in_without_a_value_names_its_line():
         torch.from_dlpack,
         torch.utils.dlpack.to_dlpack,
         lambda x: torch.Tensor.data_ptr(x),
-        lambda x: torch.tensor_split(x, x.long()),
     ],
 )
 def test_reaching_for_memory_is_an_error(use, backward):

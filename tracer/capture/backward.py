@@ -126,7 +126,7 @@ class LiveAutograd:
             raise TraceError("backward=True, but the loss needs no gradient: all is frozen, detached or under no_grad")
         self.backward = BackwardPass(self, limit)
         with session.descent.inside(True):
-            torch.autograd.backward(start, torch.ones_like(start))
+            internals.run_backward(start, torch.ones_like(start))
 
 
 def default_loss(output: Any) -> torch.Tensor:

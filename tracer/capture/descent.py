@@ -105,21 +105,23 @@ class Descent:
                     return self.descend(func, *cast)
                 finally:
                     torch.set_autocast_enabled("cuda", True)
-        lower = LOWERINGS.get(key_of(func))
-        if lower is not None and (lower, func) not in self.entered:
-            args, kwargs = map_leaves(self._owned, (args, kwargs))
-            try:
-                result = self.watched((lower, func), lower, args, kwargs)
-            except TypeError as error:
-                if error.__traceback__.tb_next.tb_next is not None:  # type: ignore[union-attr]
-                    raise
-                result = NotImplemented  # the arguments did not bind
-            if result is not NotImplemented:
-                return result
+        if (result := self._lowered(func, args, kwargs)) is not NotImplemented:
+            return result
         if self.can_enter(func):
             return self.enter(func, args, kwargs)
         func, args, kwargs = self._underneath(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lower = LOWERINGS.get(key_of(func))
+        if lower is None or (lower, func) in self.entered:
+            return NotImplemented
+        try:
+            return self.watched((lower, func), lower, *map_leaves(self._owned, (args, kwargs)))
+        except TypeError as error:
+            if error.__traceback__.tb_next.tb_next is not None:  # type: ignore[union-attr]
+                raise
+            return NotImplemented  # the arguments did not bind
 
     def _owned(self, value: Any) -> Any:
         return self.session.own(value) if isinstance(value, torch.Tensor) else value
@@ -178,7 +180,8 @@ class Descent:
                 return self.session.call(func, *map_leaves(put, (args, kwargs)))
             except TypeError:
                 pass
-        return self.spill(func, args, kwargs)
+        result = self._lowered(func, args, kwargs)  # out here, a lowering may read values
+        return self.spill(func, args, kwargs) if result is NotImplemented else result
 
     @contextmanager
     def inside(self, vouched: bool) -> Iterator[None]:

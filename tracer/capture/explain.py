@@ -96,7 +96,8 @@ def explain_escape(session: Session, error: BaseException, stack: dict[str, Any]
     elif isinstance(error, TraceError):
         explained = error
     else:
-        text = f"the model raised {type(error).__name__}" + (f": {error}" if str(error) else "")
+        message = str(error).partition("\nException raised from ")[0]  # then come the frames of C++
+        text = f"the model raised {type(error).__name__}" + (f": {message}" if message else "")
         if session.ledger.device.type == "cuda" and any(word in str(error) for word in ("NVIDIA", "CUDA", "_cuda")):
             text += ". The model talks to the CUDA driver, which a trace cannot do for it without a GPU"
         deliberate = isinstance(error, (AssertionError, ValueError)) and last is not None and _is_raise(last)

@@ -77,6 +77,12 @@ def real_torch() -> Iterator[None]:
         yield
 
 
+def run_backward(start: torch.Tensor, gradient: torch.Tensor) -> None:
+    """``torch.autograd.backward``, less its check of the gradient's shape, which imports sympy."""
+    engine = torch.autograd.graph._engine_run_backward
+    engine((start,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def running_autograd_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()

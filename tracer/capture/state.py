@@ -7,8 +7,8 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -80,37 +80,50 @@ def random_state_kept() -> Iterator[None]:
             generator.set_state(state)
 
 
-_lock = threading.Lock()
-_traces: list[ExitStack] = []  # one for each running trace; the first holds what the last must undo
+def _process_wide(setting: Callable[[], Iterator[None]]) -> Callable[[], Any]:
+    """A context for a setting that has no form for one thread alone: the first user sets it, the last undoes it."""
+    lock = threading.Lock()
+    users: list[ExitStack] = []
+
+    @contextmanager
+    def shared() -> Iterator[None]:
+        with lock:
+            undo = ExitStack()
+            if not users:
+                undo.enter_context(contextmanager(setting)())
+            users.append(undo)
+        try:
+            yield
+        finally:
+            with lock:
+                users.pop().close()
+
+    return shared
 
 
-@contextmanager
-def process_settings() -> Iterator[None]:
-    """The two settings that have no form for one thread alone."""
-    with _lock:
-        undo = ExitStack()
-        if not _traces:
-            # A trace makes many objects and little garbage, and one full collection takes longer than all of it.
-            if gc.isenabled():
-                gc.disable()
-                undo.callback(gc.enable)
-            if "torch._dynamo" in sys.modules:
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
-        _traces.append(undo)
-    try:
+@_process_wide
+def collector_paused() -> Iterator[None]:
+    """Graphs are many objects and little garbage, and one full collection takes longer than making them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    yield
+    if enabled:
+        gc.enable()
+
+
+@_process_wide
+def compiler_paused() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
         yield
-    finally:
-        with _lock:
-            _traces.pop().close()
 
 
 class _AutocastWithoutGpu:
     """A warnings filter. ``torch.autocast("cuda")`` warns just before it turns itself off: keep it on instead."""
 
-    pattern = "CUDA is not available"
+    pattern = "CUDA is not available"  # as on the compiled expression that other code expects in a filter
 
     def match(self, text: str) -> bool:
-        if active.oracle is None or "CUDA is not available" not in text:
+        if active.oracle is None or self.pattern not in text:
             return False
         context = sys._getframe(1).f_locals.get("self")
         if not isinstance(context, torch.autocast):

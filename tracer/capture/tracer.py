@@ -90,7 +90,8 @@ class ShapeTracer(fx.Tracer):
         args, kwargs = split_inputs(inputs, kwargs)
         self.root = model
         with ExitStack() as stack:
-            stack.enter_context(state.process_settings())
+            stack.enter_context(state.collector_paused())
+            stack.enter_context(state.compiler_paused())
             stack.enter_context(internals.only_modes())
             stack.enter_context(state.random_state_kept())
             stack.enter_context(patched_functions(self._patches))

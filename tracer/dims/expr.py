@@ -19,7 +19,7 @@ from shapetrace import dims
 from shapetrace.dims.intervals import Range, sum_range
 
 SYMBOL, FLOOR, MIN, MAX, REMAINDER, SUM = range(6)  # only the printer makes a REMAINDER
-CACHE_SIZE = 4096
+CACHE_SIZE = 512  # a model repeats few formulas: larger caches gain nothing
 
 Monomial: TypeAlias = "tuple[Expr, ...]"  # sorted atoms; a power repeats its atom; () is the constant
 Term: TypeAlias = "tuple[Monomial, int]"
