@@ -186,7 +186,14 @@ def diffusers_models() -> Iterator[Entry]:
         model = _on_meta(diffusers.DiTTransformer2DModel)
         return image_case(model, 4, 48, 48, lambda x: (x("batch 4 h w"), *[x("batch", torch.long) for _ in "tc"]))
 
-    yield from ((build.__name__, build) for build in (unet, autoencoder, dit))
+    def pixart() -> Case:
+        def inputs(x: Any) -> Any:
+            return x("batch 4 h w"), x("batch 77 1152"), x("batch", torch.long)
+
+        model = _on_meta(lambda: diffusers.PixArtTransformer2DModel(sample_size=64, use_additional_conditions=False))
+        return image_case(model, 4, 48, 80, inputs)
+
+    yield from ((build.__name__, build) for build in (unet, autoencoder, dit, pixart))
 
 
 LIBRARIES = {

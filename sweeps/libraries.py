@@ -192,25 +192,17 @@ def examine_apart(build: Any) -> dict[str, Any]:
 
 
 def summary(results: dict[str, dict[str, Any]]) -> Table:
-    table = Table("library", "models", "trace", "hold", "guarded", "unchecked", "wrong", "backward", "patched calls")
+    columns = "library models trace hold guarded unchecked wrong backward patched"
+    table = Table(*columns.split(), box=None, padding=(0, 1, 0, 0))
     for library, rows in results.items():
         count = Counter(row["status"] for row in rows.values())
         models = len(rows) - count["unbuilt"] - count["unrunnable"]
         ways = sum((Counter(row.get("ways")) for row in rows.values()), Counter())
         backward = [row["backward"] == "ok" for row in rows.values() if "backward" in row]
-        table.add_row(
-            library,
-            *map(
-                str,
-                (
-                    models,
-                    models - count["error"],
-                    *(count[each] for each in ("holds", "guarded", "unchecked", "wrong")),
-                ),
-            ),
-            f"{sum(backward)}/{len(backward)}",
-            f"{(ways['patch'] + ways['aten']) / max(ways.total(), 1):.2%}",
-        )
+        classes = [count[each] for each in ("holds", "guarded", "unchecked", "wrong")]
+        patched = (ways["patch"] + ways["aten"]) / max(ways.total(), 1)
+        cells = [models, models - count["error"], *classes, f"{sum(backward)}/{len(backward)}", f"{patched:.3%}"]
+        table.add_row(library, *map(str, cells))
     return table
 
 

@@ -118,4 +118,4 @@ def test_timm_chooses_the_image(run):
 
 def test_a_missing_library_says_what_to_install(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    assert "pip install 'shapetrace[timm]'" in run("timm:resnet18").err
+    assert "pip install timm" in run("timm:resnet18").err

@@ -61,13 +61,13 @@ def from_transformers(name: str, dtype: torch.dtype | None, backward: bool) -> B
     return model, inputs + labels, others
 
 
-def _library(name: str, extra: str) -> Any:
+def _library(name: str, prefix: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise UsageError(f"{extra}: models need {name}: pip install 'shapetrace[{extra}]'") from error
+        raise UsageError(f"{prefix}: models need {name}: pip install {name}") from error
 
 
 def _weightless(make: Callable[[], nn.Module]) -> Any:
