@@ -92,6 +92,7 @@ def lower_cross_entropy(
 
     if soft:
         require_shape(meta_of(target), meta_of(input).shape, "a target")
+        require(ignore_index < 0, "takes no ignore_index where the targets are probabilities")
         if label_smoothing:
             target = target * (1 - label_smoothing) + label_smoothing / classes
         terms = weighted(logarithms * target)
