@@ -17,6 +17,7 @@ from shapetrace.meta import (
     wrap_axis,
 )
 from shapetrace.patches.dtypes import FLOATS, HALVES, require_dtype, result_type
+from shapetrace.patches.layout import like
 from shapetrace.patches.reductions import vector_norm
 
 
@@ -57,7 +58,7 @@ def cdist_kernel(x1: TensorMeta, x2: TensorMeta, p: Any = 2.0, compute_mode: Any
 @register("aten._cdist_backward.default")
 def cdist_backward(grad_output: TensorMeta, x1: TensorMeta, x2: TensorMeta, p: Any, cdist: TensorMeta) -> TensorMeta:
     batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    return TensorMeta(x1.shape if 0 in (*batch, *cdist.shape, x1.shape[-1]) else (*batch, *x1.shape[-2:]), x1.dtype)
+    return like(x1) if 0 in (*batch, *cdist.shape, x1.shape[-1]) else TensorMeta((*batch, *x1.shape[-2:]), x1.dtype)
 
 
 @register(torch.pdist, "aten._pdist_forward.default")

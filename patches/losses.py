@@ -80,8 +80,8 @@ def lower_cross_entropy(
 ) -> Any:
     """Under CUDA autocast the logarithms keep the input's dtype, and the sums after them are float32."""
     soft = target.is_floating_point()
-    # Older releases take the value of each size where the targets are probabilities.
-    pins = OLD_TORCH and soft and not torch.is_autocast_enabled("cpu")
+    # Where the targets are probabilities, torch takes the number of weights, and older releases every size.
+    pins = soft and (OLD_TORCH or weight is not None) and not torch.is_autocast_enabled("cpu")
     if not (pins or (input.is_cuda and torch.is_autocast_enabled("cuda"))):
         return NotImplemented
     axis = min(input.ndim - 1, 1)
@@ -237,6 +237,23 @@ def ctc_loss(
     else:
         states = data_size(2 * room + 1, 1)
     return TensorMeta((batch,), dtype), TensorMeta((batch, steps, states), dtype)
+
+
+@lowering(torch.ctc_loss)
+def lower_ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Any:
+    """To take the mean, torch writes listed lengths into a tensor's memory."""
+    if reduction != _MEAN or not is_list(target_lengths):
+        return NotImplemented
+    losses = torch.ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, _NONE, zero_infinity)
+    return (losses / losses.new_tensor(target_lengths).clamp_min(1)).mean()
 
 
 @register("aten.binary_cross_entropy.default")

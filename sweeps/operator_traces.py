@@ -21,7 +21,7 @@ NOT_METADATA = re.compile(
     "|failed to converge|zero diagonal|between 0 and 1|non-negative|ZeroDivision|must be smaller than num_classes"
     "|invalid max index|invalid max_index|found an invalid|offsets\\[|[Pp]ivots|var has negative|negative entry"
     "|out of range: |idx to be|to have value at most|repeats can not be negative|allocated size does not match"
-    "|Invalid output_size|should be in the range|elements of std|lengths to sum"
+    "|Invalid output_size|should be in the range|elements of std|lengths to sum|ctc_loss_allocate_outputs"
     "|leaf Variable|not differentiable|target.* out of range|select\\(\\): index|segment_length"
     "|rows of lengths|is zero and|full rank|size at least|cannot be converted to type int64_t",
     re.IGNORECASE,

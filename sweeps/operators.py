@@ -176,10 +176,10 @@ def report(console: Console, results: list[dict[str, Any]], listed: list[str]) -
         for key, examples in entry["examples"].items():
             for example in examples if key.split()[1] in listed else ():
                 print(f"{entry['name']} [{key}, {entry['counts'][key]}] {example}")
-    table = Table("", *CHECKS.values(), "meaning", title=f"{len(results)} ops and modules, torch {torch.__version__}")
-    for verdict, meaning in VERDICTS.items():
-        table.add_row(verdict, *(f"{totals[f'{check} {verdict}']:,}" for check in CHECKS), meaning)
-    console.print(table)
+    table = Table("", *CHECKS, title=f"{len(results)} ops and modules, torch {torch.__version__}")
+    for verdict in VERDICTS:
+        table.add_row(verdict, *(f"{totals[f'{check} {verdict}']:,}" for check in CHECKS))
+    console.print(table, *(f"{name}: {meaning}" for name, meaning in (CHECKS | VERDICTS).items()), sep="\n")
     return totals
 
 

@@ -90,6 +90,20 @@ def test_ctc_loss_leaves_the_longest_target_to_the_data():
     assert ("b", "t", "u0") in [saved.meta.shape for saved in traced.saved]
 
 
+def test_ctc_loss_with_listed_lengths():
+    model = partial(F.ctc_loss, input_lengths=(9, 8), target_lengths=(3, 2))
+    x, targets = torch.rand(12, 2, 5), torch.ones(2, 4, dtype=torch.int64)
+    for backward in (False, True):
+        traced = trace(model, (spec("t 2 5", requires_grad=True), spec("2 s", torch.int64)), backward=backward)
+        assert traced.guards == ["t >= 9", "s >= 3"] and traced.module(x, targets) == model(x, targets)
+
+
+def test_weighted_probabilities_leave_the_classes_free():
+    inputs = spec("b c", requires_grad=True), spec("b c"), spec("c")
+    traced = trace(partial(F.cross_entropy, reduction="none"), inputs, backward=True)
+    assert not traced.guards and traced.outputs[0].shape == ("b",)
+
+
 def test_grouped_mm_with_offsets_has_the_real_gradients():
     def experts(tokens, weight, offsets):
         return torch._grouped_mm(tokens, weight.mT, offs=offsets)

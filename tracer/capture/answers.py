@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from shapetrace.capture.memory import Layout
+from shapetrace.capture.outs import into
 from shapetrace.capture.recording import Call, Modes, RuleUsed
 from shapetrace.meta import (
     CPU,
@@ -17,9 +18,7 @@ from shapetrace.meta import (
     TensorMeta,
     TraceError,
     map_leaves,
-    metas_in,
     refuse,
-    require_shape,
 )
 from shapetrace.meta.context import oracle
 from shapetrace.meta.registry import RULES, Rule, key_of
@@ -111,7 +110,7 @@ class Question:
         sources = self.metas[: getattr(rule, "gradient_from", None)]
         needs_grad = self.modes.grad and (self.trained or any(meta.requires_grad for meta in sources))
         if self.kwargs.get("out") is not None:
-            result = self._into(result, self.kwargs["out"], written)
+            result = into(self, result, written)
             if result is None:
                 return None
 
@@ -124,24 +123,6 @@ class Question:
             )
 
         return self.answer(result, written, RuleUsed("patch", rule.__name__), requires_grad)
-
-    def _into(self, result: Any, out: Any, written: list[TensorMeta]) -> Any:
-        """The result of a call with ``out=``, which is resized unless it fits."""
-        results, targets = list(metas_in(result)), list(metas_in(out))
-        if len(results) != len(targets) or any(meta.base is not None for meta in results):
-            return None
-        filled = []
-        for meta, target in zip(results, targets):
-            if not torch.can_cast(meta.dtype, target.dtype):
-                refuse("cannot write a {} result to a {} tensor", meta.dtype, target.dtype)
-            if target.ndim == meta.ndim and 0 not in target.shape:
-                require_shape(target, meta.shape, "out=")
-                filled.append(target)
-            else:
-                filled.append(target.view(meta.shape, meta.stride))
-            written.append(target)
-        pieces = iter(filled)
-        return map_leaves(lambda leaf: next(pieces) if type(leaf) is TensorMeta else leaf, result)
 
     def require_one_device(self) -> None:
         if any(meta.device is CUDA for meta in self.metas):
