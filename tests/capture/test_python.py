@@ -164,11 +164,16 @@ def test_scripted_code(backward):
         lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x),
         lambda x: torch.special.i0e(x).cummax(0),
         lambda x: x[:, np.array([0, 2])].type(torch.DoubleTensor) * torch._shape_as_tensor(x),
-        lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     ],
 )
 def test_odd_calls(model):
     assert_holds(model)
+
+
+def test_a_checkpoint_in_a_forward_trace():
+    traced, x = trace(lambda x: checkpoint(torch.sin, x, use_reentrant=False), spec("n 4")), torch.randn(5, 4)
+    assert traced.outputs[0].shape == ("n", 4) and not traced.guards
+    assert_same_values(traced.module(x), x.sin())
 
 
 def test_cuts_given_as_a_tensor_are_read_under_autograd():

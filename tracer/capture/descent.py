@@ -47,6 +47,9 @@ def _unchecked(function: FunctionType) -> FunctionType:
     """A copy of one of torch's Python functions that runs its body, where the original hands itself to the mode."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = {**function.__globals__, **dict.fromkeys(checks, lambda *args: False)}
+    for name in function.__code__.co_names:
+        if name.endswith("_impl") and type(scope.get(name)) is FunctionType:  # as of unique, which checks again
+            scope[name] = _unchecked(scope[name])
     cells = function.__closure__ or ()
     if "if_true" in function.__code__.co_freevars:  # F.max_pool2d and its kin choose between two such functions
         bodies = ("if_true", "if_false")
