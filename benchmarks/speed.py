@@ -83,8 +83,7 @@ def first_run(prepare: Any, model: Any, inputs: dict[str, str], repeats: int) ->
             gc.collect()  # also copies the pages that the fork shares, which is no part of the work
             start = time.process_time()
             work()
-            return sender.send(time.process_time() - start)
-        sender.send(None)
+            sender.send(time.process_time() - start)
 
     context = multiprocessing.get_context("fork")
     times = []
@@ -92,9 +91,13 @@ def first_run(prepare: Any, model: Any, inputs: dict[str, str], repeats: int) ->
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(target=measure, args=(sender,))
         process.start()
-        times.append(receiver.recv())
+        sender.close()
         process.join()
-    return None if None in times else min(times)
+        try:
+            times.append(receiver.recv())
+        except EOFError:  # the tool raised, or crashed
+            return None
+    return min(times)
 
 
 class Small(torch.nn.Conv2d):

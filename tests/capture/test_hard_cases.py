@@ -16,6 +16,8 @@ REFUSES_SECOND_SIZES = {
     "numpy_on_sizes",
     "squeeze_changes_rank",
 }
+if torch.__version__ < "2.13":
+    REFUSES_SECOND_SIZES.add("vmap_inside_forward")  # there matmul takes the value of each size
 BREAKS_AN_ASSUMPTION = {"expert_routing"}  # an expert that had no token gets one
 
 
