@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.fx.graph import _illegal_names
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
@@ -126,6 +127,12 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def _is_free_name(name: str, namespace: Any) -> bool:
+    """True of most weights' names, which fx's regular expression is slow on."""
+    valid = name[-1].isalpha() and name.isascii() and name.isidentifier()
+    return valid and name not in _illegal_names and name not in namespace._used_names
+
+
 def append_node(
     graph: Any, op: str, target: Any, args: Any, kwargs: Any, name: str | None, type_expr: Any = None
 ) -> Any:
@@ -135,6 +142,9 @@ def append_node(
     if count is not None and (numbered := f"{name}_{count + 1}") not in namespace._used_names:
         namespace._base_count[name] = count + 1
         namespace._used_names.add(name := numbered)
+    elif count is None and name and _is_free_name(name, namespace):
+        namespace._base_count[name] = 0
+        namespace._used_names.add(name)
     else:
         name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
     node = torch.fx.Node(graph, name, op, target, args, kwargs, type_expr)

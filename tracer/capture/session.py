@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from types import FunctionType
@@ -144,13 +145,15 @@ class Session(TorchFunctionMode):
         """Add all that a rule could see of these arguments to a memo key, and collect their tensors."""
         for value in values:
             kind = type(value)
-            if kind is int or kind in _AS_THEY_ARE:
+            if kind is StandIn and value._session is self:
+                key += (value._layout, value.requires_grad)
+                tensors.append(value)
+            elif kind is int or kind in _AS_THEY_ARE:
                 key.append(value)
             elif kind in _NUMBERS:
                 key += (kind, value)  # 1, 1.0 and True are equal, and promote differently
             elif isinstance(value, torch.Tensor):
-                if type(value) is not StandIn or value._session is not self:
-                    value = self.own(value)
+                value = self.own(value)
                 key += (value._layout, value.requires_grad)
                 tensors.append(value)
             elif kind is slice:
@@ -198,8 +201,9 @@ class Session(TorchFunctionMode):
         op, target, name = spelling(func)
         argument = self.argument
         if kwargs:
-            kwargs = {key: argument(value) for key, value in kwargs.items()}
-        return self.builder.add(op, target, tuple(map(argument, args)), kwargs, name, self.sources.here())
+            kwargs = dict(zip(kwargs, map(argument, kwargs.values())))
+        source = self.sources.here(sys._getframe(2))  # the callers are ours, and a frame costs to look at
+        return self.builder.add(op, target, tuple(map(argument, args)), kwargs, name, source)
 
     def deliver(self, answer: Answer, node: fx.Node, tensors: list[StandIn], below_autograd: bool = False) -> Any:
         """Put an answer on its node, and make the stand-ins that the model gets."""

@@ -203,6 +203,7 @@ def _is_marker(value: Any) -> bool:
     return not any(callable(item) and not name.startswith("__") for name, item in vars(type(value)).items())
 
 
+_TREE_TABLES = frozenset({"_modules", "_parameters", "_buffers"})
 _HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value == {})
 
 
@@ -224,15 +225,15 @@ class ModelCopier(Copier):
         # The tree comes first, so that a module is named by its place in it and not by an attribute that points to it.
         found: list[tuple[nn.Module, Any, str]] = []
         copy = self._copy_tree(module, path, found)
-        atoms, copy_value = _ATOMS, self.copy
+        atoms, ordered, copy_value = _ATOMS, collections.OrderedDict, self.copy
         for original, clone, at in found:
             state = clone.__dict__
             for name, value in state.items():
                 cls = type(value)
-                if cls in atoms or name in ("_modules", "_parameters", "_buffers"):
+                if cls is ordered and not value and name in _HOOK_TABLES:
+                    state[name] = ordered()
+                elif cls in atoms or name in _TREE_TABLES:
                     continue
-                if name in _HOOK_TABLES and not value:
-                    state[name] = cls()
                 elif cls is set:
                     state[name] = value.copy()
                 elif cls is not tuple or not atoms.issuperset(map(type, value)):
@@ -255,13 +256,12 @@ class ModelCopier(Copier):
         found.append((module, clone, path))
         prefix = path + "." if path else ""
         for table, kind in (("_parameters", "parameter"), ("_buffers", "buffer")):
-            weights = state[table] = dict(state[table].items())
-            for name, tensor in weights.items():
-                if tensor is not None:
-                    weights[name] = self.weight(tensor, prefix + name, kind)
-        state["_modules"] = {
-            name: self._copy_tree(child, prefix + name, found) for name, child in state["_modules"].items()
-        }
+            weights = state[table] = {}
+            for name, tensor in module.__dict__[table].items():
+                weights[name] = None if tensor is None else self.weight(tensor, prefix + name, kind)
+        modules = state["_modules"] = {}
+        for name, child in module.__dict__["_modules"].items():
+            modules[name] = self._copy_tree(child, prefix + name, found)
         return clone
 
     def copy_other(self, value: Any, path: str) -> Any:
