@@ -13,6 +13,8 @@ import gc
 import io
 import multiprocessing
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -49,7 +51,9 @@ def symbolic_make_fx(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
 
 def one_size(tool: Callable[[Any, torch.Tensor], Any]) -> Any:
     def prepare(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
-        # These tools cannot read a mask on meta, so they get the easier call.
+        # These tools cannot read a mask or positions on meta, so they get the call in which the model reads neither.
+        if hasattr(model, "config"):
+            model.config.use_cache = True
         return partial(tool, model, next(iter(tensors(inputs).values())))
 
     return prepare
@@ -73,31 +77,41 @@ def peers() -> dict[str, Any]:
     return {name: one_size(tool) for name, tool in tools.items()}
 
 
-def first_run(prepare: Any, model: Any, inputs: dict[str, str], repeats: int) -> float | None:
-    """Seconds of CPU time. None if the tool fails on this model."""
+def seconds(prepare: Any, model: Any, inputs: dict[str, str]) -> float:
+    """The CPU time of one run."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        warm_up(prepare)
+        work = prepare(model, inputs)
+        gc.collect()  # also copies the pages that a fork shares, which is no part of the work
+        start = time.process_time()
+        work()
+        return time.process_time() - start
 
-    def measure(sender: Any) -> None:
-        with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
-            warm_up(prepare)
-            work = prepare(model, inputs)
-            gc.collect()  # also copies the pages that the fork shares, which is no part of the work
-            start = time.process_time()
-            work()
-            sender.send(time.process_time() - start)
+
+def in_a_fork(prepare: Any, model: Any, inputs: dict[str, str]) -> float | None:
+    """None if the tool fails on this model."""
+
+    def measure() -> None:
+        torch.set_num_threads(1)  # a fork needs a new thread pool, and autograd's threads would race to make it
+        with contextlib.suppress(Exception):
+            sender.send(seconds(prepare, model, inputs))
 
     context = multiprocessing.get_context("fork")
-    times = []
-    for _ in range(repeats):
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=measure, args=(sender,))
-        process.start()
-        sender.close()
-        process.join()
-        try:
-            times.append(receiver.recv())
-        except EOFError:  # the tool raised, or crashed
-            return None
-    return min(times)
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=measure)
+    process.start()
+    sender.close()
+    process.join()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+
+
+def torchlens_apart(name: str) -> float | None:
+    """torchlens works only in a main process, so it gets an interpreter of its own."""
+    done = subprocess.run([sys.executable, __file__, "--torchlens", name], capture_output=True, text=True)
+    return None if done.returncode else float(done.stdout.split()[-1])
 
 
 class Small(torch.nn.Conv2d):
@@ -115,7 +129,12 @@ def compare(title: str, models: dict[str, Any], tools: dict[str, Any], repeats: 
     ratios = []
     for name, (build, inputs) in models.items():
         model = on_meta(build)
-        times = [first_run(prepare, model, inputs, repeats) for prepare in tools.values()]
+        runs = [partial(in_a_fork, prepare, model, inputs) for prepare in tools.values()]
+        if "torchlens" in tools:
+            runs[list(tools).index("torchlens")] = partial(torchlens_apart, name)
+        # The tools take turns, so that a slow spell of the machine falls on all of them.
+        rounds = [[run() for run in runs] for _ in range(repeats)]
+        times = [None if None in each else min(each) for each in zip(*rounds)]
         ratios += [times[1] / times[0]] if times[0] and times[1] else []
         cells = ["fails" if each is None else f"{each * 1000:,.1f} ms" for each in times]
         table.add_row(name, *cells, f"{ratios[-1]:.0f}x" if times[0] and times[1] else "")
@@ -126,11 +145,15 @@ def compare(title: str, models: dict[str, Any], tools: dict[str, Any], repeats: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", action="store_true", help="needs the bench extra")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=["forward", "backward"])
+    parser.add_argument("--torchlens", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    if options.torchlens:
+        build, inputs = MODELS[options.torchlens]
+        return print(seconds(peers()["torchlens"], on_meta(build), inputs))
     warm_up(ours)
     warm_up(export)  # the other tools warm up in their forks: autograd does not survive one
     tools = {"shapetrace": ours, "torch.export": export, **(peers() if options.peers else {})}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import EllipsisType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -34,9 +34,12 @@ from shapetrace.meta.context import active
 from shapetrace.meta.registry import Rule
 
 _PLAIN_MODES = (Modes(False), Modes(True))
-_AS_THEY_ARE = frozenset({type(None), str, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout})
+_AS_THEY_ARE = frozenset(
+    {int, NoneType, str, EllipsisType, torch.dtype, torch.device, torch.memory_format, torch.layout}
+)
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _NUMBERS = frozenset({bool, float, complex})
+_LITERALS = _AS_THEY_ARE | _NUMBERS
 
 
 class Session(TorchFunctionMode):
@@ -148,7 +151,7 @@ class Session(TorchFunctionMode):
             if kind is StandIn and value._session is self:
                 key += (value._layout, value.requires_grad)
                 tensors.append(value)
-            elif kind is int or kind in _AS_THEY_ARE:
+            elif kind in _AS_THEY_ARE or (kind is tuple and _AS_THEY_ARE.issuperset(map(type, value))):
                 key.append(value)
             elif kind in _NUMBERS:
                 key += (kind, value)  # 1, 1.0 and True are equal, and promote differently
@@ -186,7 +189,7 @@ class Session(TorchFunctionMode):
         kind = type(value)
         if kind is StandIn and value._session is self:
             return value._node or self.roots.node_for(value)
-        if kind is int or kind in _AS_THEY_ARE or kind in _NUMBERS:
+        if kind in _LITERALS or (kind is tuple and _LITERALS.issuperset(map(type, value))):
             return value
         if isinstance(value, torch.Tensor):
             value = self.own(value)
