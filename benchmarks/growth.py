@@ -56,10 +56,10 @@ def long_chain(x: torch.Tensor) -> torch.Tensor:
 def memory_over_many_models() -> str:
     sizes = []
     tracemalloc.start()
-    for index in range(1, 1001):
+    for index in range(1, 2001):
         model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, index, stride=1 + index % 7), torch.nn.Flatten())
         trace(model, spec(f"b{index} 2 n={2 * index}"), backward=index % 10 == 0)
-        if index % 250 == 0:
+        if index % 500 == 0:
             gc.collect()
             sizes.append(f"{tracemalloc.get_traced_memory()[0] / 1e6:.1f}")
     tracemalloc.stop()
@@ -84,7 +84,7 @@ def main() -> None:
     rest = Table("what", "takes")
     rest.add_row("Llama of 405B parameters", timed(lambda: trace(giant, specs(TOKENS)))[1])
     rest.add_row("100,000 nodes, with dump", timed(lambda: trace(long_chain, spec("n")).to_json())[1])
-    rest.add_row("held after each 250 different models", memory_over_many_models())
+    rest.add_row("held after each 500 different models", memory_over_many_models())
     for statement in ("import shapetrace", "from shapetrace import trace"):
         rest.add_row(f"{statement}, after torch", import_time(statement))
     Console().print(table, rest)
