@@ -15,6 +15,7 @@ from shapetrace.meta import (
     Shape,
     TensorMeta,
     as_size,
+    decide,
     known,
     lowering,
     meta_of,
@@ -214,7 +215,7 @@ def pixel_unshuffle(input: TensorMeta, downscale_factor: Dim) -> TensorMeta:
     (factor,), (channels, height, width) = per_axis(downscale_factor, 1, "factor", 1), input.shape[-3:]
     for size in (height, width):
         require(eq(size % factor, 0), "needs a height and a width in multiples of {}, got {}", factor, size)
-    if 0 in input.shape and input.device != CUDA:
+    if input.device != CUDA and any(decide(eq(size, 0)) for size in input.shape):
         return like(input)  # the CPU kernel leaves an empty tensor as it is
     return _shuffled(input, (channels * factor * factor, height // factor, width // factor))
 

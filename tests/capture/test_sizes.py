@@ -1,6 +1,7 @@
 """Python on symbolic sizes gives what it gives on ints, or leaves a guard."""
 
 import functools
+import logging
 import math
 
 import einops
@@ -33,6 +34,9 @@ GUARDED = [
     "{12: 1}.get(n, 2)",
     "1 + (n / 8 > 1.2)",
     "2 ** (n % 3)",
+    "len(str(n))",
+    "{'block12': 1}.get(f'block{n}', 2)",
+    "{'12x24': 1}.get('x'.join(map(str, (n, 2*n))), 2)",
 ]
 
 
@@ -144,3 +148,27 @@ def test_torch_asks_nothing_of_a_size_that_we_cannot_answer():
     asked |= set(findall(r"SymNode (\w+)\([^)]*\)\s+override \{\s+return dispatch_", header))
     assert len(asked) > 40
     assert {name for name in asked if not hasattr(SymNode, name)} == set()
+
+
+def test_a_size_in_a_message_stays_free(capsys, caplog):
+    def model(x):
+        n = x.shape[0]
+        print(n, str(n + 1))
+        logging.getLogger().warning("%s rows", n)
+        text = f"Expected {n} rows"
+        torch._assert(n > 0, f"n={n}")
+        return x, text
+
+    assert not trace(model, spec("n=12")).guards
+    assert capsys.readouterr().out == "n n + 1\n" and "n rows" in caplog.text
+
+
+def test_an_empty_image_is_not_unshuffled():
+    def model(x):
+        return nn.functional.pixel_unshuffle(x[:, 2:], 2)
+
+    for example, other in ((6, 2), (2, 6)):
+        traced = trace(model, spec(f"3 h={example} 4"))
+        assert traced.at(h=example).outputs[0].shape == model(torch.ones(3, example, 4)).shape
+        with pytest.raises(GuardError):
+            traced.at(h=other)

@@ -1,22 +1,31 @@
-"""A branch that needs no guard, since its body does nothing where its test fails::
-
-if batch != ids.shape[0]:
-    ids = ids.expand(batch, -1)
-"""
+"""Reading the model's code around a question, where what it does with the answer spares a guard or an error."""
 
 from __future__ import annotations
 
 import ast
+import dis
+import inspect
 import linecache
+import re
 import textwrap
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from shapetrace.capture.sources import USER, owners
+
+_ENDS_A_STATEMENT = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_", "RAISE_")
+_PROSE = re.compile(r"[\s:=]")
+_SPEAKS = re.compile(r"print|log(ger|ging)?$|warn|debug|info$|write|assert|error$", re.IGNORECASE)
+
 
 def expands_if_needed(frame: FrameType, size: Any) -> bool:
-    """Whether the frame is testing ``size != 1`` only in order to expand an axis of 1 to that size."""
+    """Whether the frame is testing ``size != 1`` only in order to expand an axis of 1 to that size.
+
+    The body of ``if batch != ids.shape[0]: ids = ids.expand(batch, -1)`` would do nothing where the test fails.
+    """
     lines = [linecache.getline(frame.f_code.co_filename, frame.f_lineno + step) for step in range(8)]
     if ".expand(" not in lines[1]:
         return False
@@ -46,3 +55,76 @@ def expands_if_needed(frame: FrameType, size: Any) -> bool:
 
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
+
+
+def calls_lru_cache(frame: FrameType) -> bool:
+    """Whether the frame is in a call, on a line that names a function under ``functools.lru_cache``."""
+    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("CALL", "PRECALL")):
+        return False
+    scope = {**frame.f_globals, **frame.f_locals}
+    names = _names_on_line(frame.f_code, frame.f_lineno)
+    found = [scope[name] for name in names if name in scope]
+    found += [inspect.getattr_static(owner, name, None) for owner in found for name in names]
+    return any(type(getattr(each, "__func__", each) if type(each) is staticmethod else each) is _LRU for each in found)
+
+
+@lru_cache(maxsize=256)
+def _names_on_line(code: CodeType, line: int) -> list[str]:
+    spans = [(start, end) for start, end, at in code.co_lines() if at == line]
+    here = (each for each in dis.get_instructions(code) if any(start <= each.offset < end for start, end in spans))
+    return [each.argval for each in here if each.opname.startswith("LOAD") and isinstance(each.argval, str)]
+
+
+_LRU = type(_names_on_line)
+
+
+def side_that_survives(frame: FrameType) -> bool | None:
+    """If the frame is testing a value and one side can only raise, as in ``assert``, the other side."""
+    return _surviving_side(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _surviving_side(code: CodeType, offset: int) -> bool | None:
+    program = list(dis.get_instructions(code))
+    position = {instruction.offset: index for index, instruction in enumerate(program)}
+    index = max(index for at, index in position.items() if at <= offset)
+    while program[index].opname in ("TO_BOOL", "EXTENDED_ARG"):
+        index += 1
+    test = program[index]
+    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith(("TRUE", "FALSE"))):
+        return None
+
+    def raises(index: int) -> bool:
+        for instruction in program[index:]:
+            if instruction.opname == "RAISE_VARARGS":
+                return True
+            if instruction.opname.startswith(("RETURN", "JUMP", "POP_JUMP", "FOR_ITER")):
+                break
+        return False
+
+    jumps_when = test.opname.endswith("TRUE")
+    if raises(index + 1):
+        return jumps_when
+    if raises(position[test.argval]):
+        return not jumps_when
+    # In ``if a or b: raise`` and ``assert a or b``, only the last test falls into the raise.
+    return None
+
+
+def spells_a_key(frame: FrameType) -> bool:
+    """Whether the text of a size may be looked up, as in ``f"block{n}"``. That in a message may stay a formula."""
+    return owners[frame.f_code.co_filename] == USER and not _in_a_message(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _in_a_message(code: CodeType, offset: int) -> bool:
+    statement: list[dis.Instruction] = []
+    for each in dis.get_instructions(code):
+        statement.append(each)
+        if each.opname.startswith(_ENDS_A_STATEMENT):
+            if each.offset >= offset:
+                break
+            statement = []
+    words = [each for each in statement if each.opname.startswith("LOAD") and isinstance(each.argval, str)]
+    speaks = any((_PROSE if each.opname == "LOAD_CONST" else _SPEAKS).search(each.argval) for each in words)
+    return speaks or statement[-1].opname.startswith("RAISE_")

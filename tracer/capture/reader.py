@@ -17,10 +17,11 @@ from shapetrace.capture import internals
 from shapetrace.capture.aten import QUERIES, names
 from shapetrace.capture.descent import ValueNeeded
 from shapetrace.capture.explain import where
+from shapetrace.capture.idioms import side_that_survives
 from shapetrace.capture.ledger import Kind, Place
 from shapetrace.capture.recording import Assumption, Guard
 from shapetrace.capture.sizes import plain
-from shapetrace.capture.sources import caller, side_that_survives
+from shapetrace.capture.sources import caller
 from shapetrace.capture.standin import StandIn
 from shapetrace.capture.values import BASES, Evaluator, Plan, Unknown
 from shapetrace.dims import Condition, Expr

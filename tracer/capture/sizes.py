@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shapetrace import dims
-from shapetrace.capture.idioms import expands_if_needed
-from shapetrace.capture.sources import calls_lru_cache
+from shapetrace.capture.idioms import calls_lru_cache, expands_if_needed, spells_a_key
 from shapetrace.dims import Dim, Expr
 from shapetrace.meta import Real, number_at
 
@@ -172,10 +171,11 @@ class _Number:
         formula = self.node.formula
         return str(ledger.facts.simplify(formula) if type(formula) is Expr else formula)
 
-    __str__ = __repr__
+    def __str__(self) -> str:
+        return str(plain(self)) if spells_a_key(sys._getframe(1)) else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(plain(self), spec) if spec else repr(self)
+        return format(plain(self), spec) if spec or spells_a_key(sys._getframe(1)) else repr(self)
 
     def __copy__(self) -> Any:
         return self

@@ -1,13 +1,10 @@
-"""Finding the user's line, and reading what it does next."""
+"""Finding the user's line."""
 
 from __future__ import annotations
 
-import dis
-import inspect
 import os
 import sys
 import sysconfig
-from functools import lru_cache
 from types import CodeType, FrameType
 
 import torch
@@ -77,57 +74,3 @@ def caller() -> FrameType:
     while frame.f_back is not None and owners[frame.f_code.co_filename] >= OURS:
         frame = frame.f_back
     return frame
-
-
-def calls_lru_cache(frame: FrameType) -> bool:
-    """Whether the frame is in a call, on a line that names a function under ``functools.lru_cache``."""
-    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("CALL", "PRECALL")):
-        return False
-    scope = {**frame.f_globals, **frame.f_locals}
-    names = _names_on_line(frame.f_code, frame.f_lineno)
-    found = [scope[name] for name in names if name in scope]
-    found += [inspect.getattr_static(owner, name, None) for owner in found for name in names]
-    return any(type(getattr(each, "__func__", each) if type(each) is staticmethod else each) is _LRU for each in found)
-
-
-@lru_cache(maxsize=256)
-def _names_on_line(code: CodeType, line: int) -> list[str]:
-    spans = [(start, end) for start, end, at in code.co_lines() if at == line]
-    here = (each for each in dis.get_instructions(code) if any(start <= each.offset < end for start, end in spans))
-    return [each.argval for each in here if each.opname.startswith("LOAD") and isinstance(each.argval, str)]
-
-
-_LRU = type(_names_on_line)
-
-
-def side_that_survives(frame: FrameType) -> bool | None:
-    """If the frame is testing a value and one side can only raise, as in ``assert``, the other side."""
-    return _surviving_side(frame.f_code, frame.f_lasti)
-
-
-@lru_cache(maxsize=256)
-def _surviving_side(code: CodeType, offset: int) -> bool | None:
-    program = list(dis.get_instructions(code))
-    position = {instruction.offset: index for index, instruction in enumerate(program)}
-    index = max(index for at, index in position.items() if at <= offset)
-    while program[index].opname in ("TO_BOOL", "EXTENDED_ARG"):
-        index += 1
-    test = program[index]
-    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith(("TRUE", "FALSE"))):
-        return None
-
-    def raises(index: int) -> bool:
-        for instruction in program[index:]:
-            if instruction.opname == "RAISE_VARARGS":
-                return True
-            if instruction.opname.startswith(("RETURN", "JUMP", "POP_JUMP", "FOR_ITER")):
-                break
-        return False
-
-    jumps_when = test.opname.endswith("TRUE")
-    if raises(index + 1):
-        return jumps_when
-    if raises(position[test.argval]):
-        return not jumps_when
-    # In ``if a or b: raise`` and ``assert a or b``, only the last test falls into the raise.
-    return None
