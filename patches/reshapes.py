@@ -117,6 +117,10 @@ def _equal_by_guard(first: Dim, second: Dim) -> bool:
     return same(first, second) or (bool(at_example(eq(first, second))) and decide(eq(first, second)))
 
 
+def _decided(first: Dim, second: Dim) -> bool:
+    return same(first, second) or (at_example(eq(first, second)) is not None and decide(eq(first, second)))
+
+
 @register(*spellings("view view.default view.dtype _unsafe_view.default"))
 def view(input: TensorMeta, *spread: Any, size: Any = None, dtype: Any = None) -> TensorMeta:
     if dtype is not None or (spread and isinstance(spread[0], torch.dtype)):
@@ -131,6 +135,7 @@ def view(input: TensorMeta, *spread: Any, size: Any = None, dtype: Any = None) -
     if stride is None and any(_equal_by_guard(size, 0) for size in input.shape):
         stride = dense_strides(shape)
     if stride is None:
+        view_strides(input, shape, _decided)  # the model may catch the error, which other sizes might not raise
         refuse("cannot view {} with strides {} as {}; use reshape", input.shape, input.stride, shape)
     return input.view(shape, stride)
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 from torch.utils.checkpoint import checkpoint
 
-from shapetrace import GuardError, ShapeTracer, TensorMeta, TraceError, patch, spec, trace
+from shapetrace import GuardError, ShapeError, ShapeTracer, TensorMeta, TraceError, patch, spec, trace
 from shapetrace.meta.registry import LOWERINGS, RULES
 from support.eager import assert_every_node, assert_same_values
 
@@ -174,6 +174,40 @@ def test_a_checkpoint_in_a_forward_trace():
     traced, x = trace(lambda x: checkpoint(torch.sin, x, use_reentrant=False), spec("n 4")), torch.randn(5, 4)
     assert traced.outputs[0].shape == ("n", 4) and not traced.guards
     assert_same_values(traced.module(x), x.sin())
+
+
+def test_a_caught_view_error_holds_only_where_it_is_raised():
+    def model(x):
+        try:
+            return x.T.view(-1)
+        except RuntimeError:
+            return x
+
+    traced = trace(model, spec("n=2 4"))
+    assert traced.at(n=5).outputs[0].shape == model(torch.ones(5, 4)).shape
+    assert model(torch.ones(1, 4)).shape == (4,) and traced.guards == ["n >= 2"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_control_flow_ops_are_followed(backward):
+    def model(x):
+        _, x = torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * 2), (torch.tensor(0), x))
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    traced = trace(model, spec("n 4", like=torch.ones(2, 4), requires_grad=True), backward=backward)
+    assert traced.outputs[0].shape == ("n", 4)
+    assert_same_values(traced.module(torch.ones(3, 4)), torch.full((3, 4), 8.0).sin())
+    with pytest.raises(GuardError):
+        traced.module(-torch.ones(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_flex_attention_is_refused_with_a_remedy():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    with pytest.raises(TraceError, match="@patch the module") as caught:
+        trace(lambda q: flex_attention(q, q, q), spec("b 2 n 16"))
+    assert not isinstance(caught.value, ShapeError)
 
 
 def test_cuts_given_as_a_tensor_are_read_under_autograd():

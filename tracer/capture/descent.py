@@ -392,6 +392,8 @@ def _with_fixed_sizes(leaf: Any) -> Any:
 def _refusal(error: Exception) -> TraceError:
     if "data is not allocated" in str(error) or "data pointer" in str(error):
         return TraceError("this op reads its tensors' memory directly, and has no rule; give it one with @patch")
+    if "HigherOrderOperator" in str(error):
+        return TraceError("this op takes functions as arguments, which is not traced; @patch the module that calls it")
     return Refusal("fails: " + (str(error).strip().splitlines() or [type(error).__name__])[0])
 
 

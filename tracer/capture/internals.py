@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx.graph import _illegal_names
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 OpOverload = torch._ops.OpOverload
 OPS = (OpOverload, torch._ops.OpOverloadPacket)
@@ -38,6 +39,15 @@ class DispatchMode(TorchDispatchMode):
         self.handler = handler
 
 
+def never_compiled(function: _F) -> _F:
+    """As ``torch.compiler.disable``, which imports dynamo. A model may do that, and compile, in mid-trace."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@never_compiled
 def _hand_over(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     return self.handler(op, args, kwargs or {})
 

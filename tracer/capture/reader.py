@@ -64,6 +64,7 @@ class Reader:
 
     # ---- Reading a tensor
 
+    @internals.never_compiled
     def read(self, tensor: StandIn, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
         if self.ledger.closed:

@@ -74,6 +74,7 @@ class Session(TorchFunctionMode):
         self.reader = self.ledger.data = Reader(self, assume)
         self.dispatch_mode = internals.DispatchMode(self.aten.dispatch)
 
+    @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types:

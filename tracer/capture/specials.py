@@ -138,6 +138,27 @@ def _ordinary(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return session.descent.descend(func, args, kwargs) if session.depth else session.call(func, args, kwargs)
 
 
+# ---- Control flow, which runs as it does in eager mode
+
+
+@_special(torch.ops.higher_order.cond)
+def _cond(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Args) -> Any:
+        return true_fn(*operands) if pred else false_fn(*operands)
+
+    return session.descent.watched(func, cond, args, kwargs)
+
+
+@_special(torch.ops.higher_order.while_loop)
+def _while_loop(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Args, additional_inputs: Args) -> Any:
+        while cond_fn(*carried_inputs, *additional_inputs):
+            carried_inputs = body_fn(*carried_inputs, *additional_inputs)
+        return carried_inputs
+
+    return session.descent.watched(func, while_loop, args, kwargs)
+
+
 # ---- Autograd
 
 
