@@ -159,12 +159,13 @@ def examine(build: Any, backward: bool = True) -> dict[str, Any]:
     with suppress(TraceError):
         case, traced = shortened(case) or (case, traced)
     result["status"], result["detail"] = second_size(case, traced)
-    if result["status"] == "guarded" and len(case.others) > 2:
-        # Many models branch on being at their training size. Then any other size is the general case.
-        moved = replace(case, example=case.others[0], others=case.others[1:])
+    for index in range(len(case.others) - 2) if result["status"] == "guarded" else ():
+        # Many models branch on being at their training size. Then any other size that they take is the general case.
+        moved = replace(case, example=case.others[index], others=case.others[index + 1 :])
         with suppress(TraceError):
             status, detail = second_size(moved, trace(case.model, specs(moved)))
             result |= {"status": status, "detail": detail} if status != "guarded" else {}
+            break
     if backward and not case.real:
         try:
             pins = trace(case.model, specs(case), backward=True)._recording.pinned
