@@ -219,12 +219,13 @@ def scores_backward(grad_output: TensorMeta, input: TensorMeta, *rest: Any) -> T
 @register("aten._ctc_loss.Tensor", "aten._ctc_loss.default")
 @mixes_devices
 def ctc_loss(
-    log_probs: TensorMeta, targets: TensorMeta, input_lengths: Any, target_lengths: Any, *options: Any
+    log_probs: TensorMeta, targets: TensorMeta, input_lengths: Any, target_lengths: Any, blank: int = 0, *options: Any
 ) -> tuple[TensorMeta, TensorMeta]:
     """The losses, and the forward variables: two for each label of the longest target, and one more."""
     require_rank(3, log_probs=log_probs)
     require_rank((1, 2), targets=targets)
-    dtype, (steps, batch, _) = require_dtype(log_probs.dtype, FLOATS - HALVES), log_probs.shape
+    dtype, (steps, batch, labels) = require_dtype(log_probs.dtype, FLOATS - HALVES), log_probs.shape
+    require(blank >= 0 and le(blank + 1, labels), "needs a blank among its {} labels, got {}", labels, blank)
     for lengths in (input_lengths, target_lengths):
         require_equal(len(lengths) if is_list(lengths) else lengths.numel(), batch, "numbers of lengths and sequences")
     room = targets.shape[-1]
