@@ -205,7 +205,7 @@ void check_pair(const Tensor& gradient, const Tensor& input) {
   check_real(input, "input");
 }
 
-Tensor gelu_backward(const Tensor& gradient, const Tensor& input, c10::string_view approximate) {
+Tensor gelu_backward(const Tensor& gradient, const Tensor& input, std::string_view approximate) {
   check_real(input, "input");
   check_gradient(gradient, input.sizes(), input); // oneDNN's kernel does not broadcast, and crashes
   return at::gelu_backward(gradient, input, approximate);

@@ -13,9 +13,9 @@ from torch import Tensor
 from shapetrace.dims import product
 from shapetrace.meta import as_size, broadcast_shapes, lowering, map_leaves, meta_of
 from shapetrace.patches.layout import is_contiguous, same
-from shapetrace.patches.spellings import spellings
+from shapetrace.patches.spellings import RELEASE, spellings
 
-OLD_TORCH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
+OLD_TORCH = RELEASE < (2, 14)
 
 
 def under_cpu_autocast(lower: Callable[..., Any]) -> Callable[..., Any]:

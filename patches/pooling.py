@@ -240,6 +240,8 @@ def _register_rarer_pools(axes: int) -> None:
         require_shape(indices, input.shape, "indices")
         require_dtype(indices.dtype, {torch.int64}, "indices")
         require_filled(input.shape[1:], "sizes")
+        if window:
+            per_axis(window[0], axes, "stride", 1)
         return _pooled(input, _adaptive_sizes(axes, input, output_size), FLOATS, keeps_format=axes == 2)
 
 

@@ -25,7 +25,7 @@ from shapetrace.meta import (
 )
 from shapetrace.patches.dtypes import COMPLEX, FLOATS, HALVES, INEXACT, require_dtype, to_complex
 from shapetrace.patches.layout import compare, like
-from shapetrace.patches.spellings import within
+from shapetrace.patches.spellings import RELEASE, within
 from shapetrace.patches.windows import covered_sizes, per_axis, window_counts
 
 _NONE, _BY_ROOT, _BY_COUNT = range(3)
@@ -44,7 +44,7 @@ def _transformed(input: TensorMeta, axes: list[int], last: Dim, dtype: torch.dty
     shape[axes[-1]] = last
     if input.device != CUDA and not torch.backends.mkl.is_available():
         return TensorMeta(shape, dtype)
-    require(input.device == CUDA or 0 not in shape, "cannot transform an empty tensor")
+    require(input.device == CUDA or RELEASE > (2, 14) or 0 not in shape, "cannot transform an empty tensor")
     batch = _outermost_first(input, [axis for axis in range(input.ndim) if axis not in axes])
     return TensorMeta(shape, dtype, dense_strides(shape, reversed(batch + axes)))
 

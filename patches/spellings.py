@@ -10,6 +10,8 @@ import torch
 from shapetrace.meta import register
 from shapetrace.patches.arguments import Rule, in_place
 
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+
 # The classes' own dicts: ``getattr`` on ``torch`` is slow for a name that it lacks.
 _METHODS = {**vars(torch._C.TensorBase), **vars(torch.Tensor)}
 _FUNCTIONS = vars(torch)

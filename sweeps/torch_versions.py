@@ -1,7 +1,7 @@
 """Run the tests on each supported release of torch, each in an environment of its own.
 
 python sweeps/torch_versions.py              # 2.11, 2.13 and the newest that pip can install
-python sweeps/torch_versions.py 2.13 -- tests/capture
+python sweeps/torch_versions.py 2.15 -- tests/capture
 """
 
 import subprocess
@@ -19,7 +19,9 @@ def passes(release: str, pytest_arguments: list[str]) -> bool:
         venv.create(home, with_pip=True)
     python = str(home / "bin" / "python")
     pip = [python, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "install", RELEASES[release], "--editable", f"{ROOT}[test]"], check=True)
+    subprocess.run(
+        [*pip, "install", RELEASES.get(release, f"torch=={release}.*"), "--editable", f"{ROOT}[test]"], check=True
+    )
     if subprocess.run([python, "-c", "import torchvision"], capture_output=True).returncode:
         # PyPI's torchvision does not load beside a CPU build of torch. The tests that need it skip.
         subprocess.run([*pip, "uninstall", "--yes", "torchvision", "timm"], check=True)

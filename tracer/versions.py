@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-OLDEST, NEWEST_TESTED = (2, 11), (2, 14)
+OLDEST, NEWEST_TESTED = (2, 11), (2, 16)
 
 
 @cache

@@ -95,6 +95,8 @@ class SymNode:
     def is_symbolic(self) -> bool:
         return type(self.formula) in (Expr, Condition, Real)
 
+    hint = None  # C++ would use it without a guard
+
     def has_hint(self) -> bool:
         return True
 
