@@ -32,7 +32,7 @@ from shapetrace.patches.arguments import is_list
 from shapetrace.patches.dtypes import BOOL, FLOATS, HALVES, INEXACT, require_dtype
 from shapetrace.patches.layout import in_format, like, suggested_format
 from shapetrace.patches.pooling import adaptive_average
-from shapetrace.patches.spellings import spellings, within
+from shapetrace.patches.spellings import RELEASE, spellings, within
 from shapetrace.patches.windows import as_sizes, per_axis, require_filled, window_counts
 
 _nn = torch._C._nn
@@ -134,7 +134,7 @@ def grid_sampler(
     require_rank(input.ndim, grid=grid)
     batch = require_equal(input.shape[0], grid.shape[0], "batch sizes in input and grid")
     require(eq(grid.shape[-1], input.ndim - 2), "needs {} coordinates, got {}", input.ndim - 2, grid.shape[-1])
-    require(input.ndim == 4 or interpolation_mode != 2, "takes mode 'bicubic' for 4-D inputs only")
+    require(input.ndim == 4 or interpolation_mode != 2 or RELEASE > (2, 14), "takes mode 'bicubic' for 4-D inputs only")
     require_filled(input.shape[2:], "spatial sizes")
     return TensorMeta((batch, input.shape[1], *grid.shape[1:-1]), require_dtype(same_dtype(input, grid), FLOATS))
 

@@ -179,6 +179,7 @@ def lower_istft(
     meta = meta_of(input)
     require_rank((2, 3), input=meta)
     require(meta.dtype.is_complex, "needs a complex input, got {}", meta.dtype)
+    require(0 not in meta.shape, "cannot transform an empty tensor")
     hop, width = _frame(n_fft, hop_length, win_length, window)
     require(hop <= width, "needs a hop length of at most the window's {}, got {}", width, hop)
     bins, count = meta.shape[-2:]
