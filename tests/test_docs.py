@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import shapetrace.patches  # noqa: F401  (the rules to put back must include ours)
 from shapetrace.meta.registry import RULES
 
 ROOT = Path(__file__).parent.parent
