@@ -22,10 +22,11 @@ def into(question: Question, result: Any, written: list[TensorMeta]) -> Any:
     results, targets = list(metas_in(result)), list(metas_in(question.kwargs["out"]))
     if len(results) != len(targets) or any(meta.base is not None for meta in results):
         return None
+    casts = [(meta.dtype, target.dtype) for meta, target in zip(results, targets) if meta.dtype is not target.dtype]
+    if casts and not _casts(question, results, targets):
+        refuse("cannot write a {} result to a {} tensor", *casts[0])
     filled = []
     for meta, target in zip(results, targets):
-        if meta.dtype is not target.dtype and not _casts(question, results, targets):
-            refuse("cannot write a {} result to a {} tensor", meta.dtype, target.dtype)
         if target.ndim == meta.ndim and 0 not in target.shape:
             require_shape(target, meta.shape, "out=")
             filled.append(target)
