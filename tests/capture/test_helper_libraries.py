@@ -72,6 +72,31 @@ def test_einx_pins_no_size():
     assert torch.allclose(t.module(x), attend(x))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: einx.id("b (1 + n) d -> b d, b n d", x)[1],
+        lambda x: einx.id("b n d, b m d -> (b (n + m)) d", x, x[:, 1:]),
+        lambda x: einx.id("b (k n) d -> b k n d", x, k=x.shape[0]),
+        lambda x: einx.mean("b (s [k])...", x, k=(2, 4)),
+        lambda x: einx.add("b n d, b n d", x[:, ::2], x[:, 1::2]),
+        lambda x: einx.multiply("b n d, b n d", x[:, 1:], x[:, :-1]),
+        lambda x: einx.roll("b [n] d", x, shift=x.shape[1] // 2),
+        lambda x: einx.dot("b n [d], [d] e -> b n e", x, lambda shape: torch.ones(shape), e=x.shape[1]),
+        lambda x: einx.get_at("b [n d], b i [2] -> b i", x, torch.ones(x.shape[0], 3, 2, dtype=torch.long)),
+    ],
+)
+def test_einx_keeps_sums_quotients_and_equal_sizes_as_formulas(call):
+    t = trace(call, spec("batch seq=4096 8"))
+    for x in (torch.randn(3, 6, 8), torch.randn(5, 20, 8)):
+        assert torch.equal(t.module(x), call(x))
+
+
+def test_what_einx_requires_of_a_size_is_a_guard():
+    t = trace(lambda x: einx.add("b n, n", x, torch.ones(6)), spec("batch seq=6"))
+    assert [str(each.condition) for each in t.guards] == ["seq == 6"]
+
+
 def test_a_notebooks_cell_goes_by_its_number(monkeypatch):
     shell = SimpleNamespace(compile=CachingCompiler())
     monkeypatch.setattr("IPython.get_ipython", lambda: shell)

@@ -91,3 +91,23 @@ def test_a_checked_function_keeps_its_sizes_and_shows_only_its_own_lines():
     t = trace(flat, X)
     assert t.lint() == [] and t.outputs[0].shape == ("batch", "8*seq")
     assert [each.function for each in t.graph.find_nodes(op="call_method", target="reshape")[0].meta["callers"]] == []
+
+
+@pytest.mark.parametrize(("axes", "count"), [("b d", 0), ("b n", 1)])
+def test_a_function_that_is_defined_during_the_call_is_checked(axes, count):
+    class Net(nn.Module):
+        def forward(self, x: Float[Tensor, "batch seq 8"]):
+            def pool(h: Float[Tensor, "b n d"], axis=1) -> Float[Tensor, axes]:
+                return h.mean(axis).reshape(len(h), -1)
+
+            @jaxtyped(typechecker=beartype)
+            def double(h: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
+                return 2 * h
+
+            return pool(double(x))
+
+    code = Net.forward.__code__
+    for _ in range(2):  # the second trace finds the function lifted already
+        t = trace(Net(), X)
+        assert [each.source.text[:8] for each in t.lint()] == ["def pool"] * count
+        assert t.outputs[0].shape == ("batch", 8) and Net.forward.__code__ is code

@@ -91,6 +91,7 @@ class BaseRun:
         if "jaxtyping" not in sys.modules and "einx" not in sys.modules:
             return nullcontext()
         functions = functions_of_run(objects, set(classes))
+        self._annotated.watch_nested(functions)
         return table.watched_functions.applied_to(self._annotated.handlers(functions) | einx_handlers(functions))
 
     def _fail(self, error: Exception, recording_builder: RecordingBuilder) -> NoReturn:

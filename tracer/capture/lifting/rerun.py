@@ -12,7 +12,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from functools import lru_cache, wraps
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from shapetrace.capture.sizes.leftovers import make_plain
 from shapetrace.capture.source.attempts import Attempt, StartAgain, current
 from shapetrace.capture.source.syntax import Syntax, codes_in, is_changed, syntax_of
 from shapetrace.meta import TraceError
+from shapetrace.record.annotations import hints_of
 from shapetrace.record.copying import ATOMS
 
 _T = TypeVar("_T")
@@ -127,9 +128,30 @@ class _Router:
         attempt = current.attempt
         return callee if attempt is None or attempt.can_lift is None else form_of(callee, attempt)
 
+    @staticmethod
+    def watch(function: FunctionType) -> Callable[..., Any]:
+        """Decorate a nested function, so that a trace sees the calls of one that has jaxtyping annotations."""
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            handler = current.attempt and current.attempt.handler_of and current.attempt.handler_of(function)
+            return handler(function, *args, **kwargs) if handler else function(*args, **kwargs)
+
+        return wraps(function)(watched) if current.attempt and hints_of(function) else function
+
 
 class _Routing(ast.NodeTransformer):
     """Rewrites ``f(x)`` as ``route(f)(x)``. The call is still made from the user's frame, as ``super()`` needs."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        self._depth += 1
+        self.generic_visit(node)
+        self._depth -= 1
+        if self._depth and (node.returns or any(getattr(each, "annotation", None) for each in ast.walk(node.args))):
+            node.decorator_list.append(ast.copy_location(ast.Attribute(ast.Constant(_MARK), "watch", ast.Load()), node))
+        return node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         """Leave annotations alone, since they may be kept as text."""

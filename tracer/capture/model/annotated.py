@@ -9,12 +9,15 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from shapetrace.capture.cursor import SCOPE, Cursor
 from shapetrace.capture.process.intercept import Handler
+from shapetrace.capture.source.attempts import current
+from shapetrace.capture.source.syntax import is_changed
 from shapetrace.capture.tensors.standin import StandIn
+from shapetrace.compat.code import all_names, cell_contents
 from shapetrace.record.annotations import Annotation, choices_of, hints_of, members_of
 from shapetrace.record.recording import AnnotatedCall, Claim, Source
 
@@ -28,8 +31,21 @@ class AnnotatedFunctions:
 
     def handlers(self, functions: Iterable[FunctionType]) -> dict[FunctionType, Handler]:
         """Return a handler for each of these functions that has annotations."""
-        hinted = [(each, hints) for each in functions if (hints := hints_of(each))]
-        return {each: partial(self._call, inspect.signature(each), hints) for each, hints in hinted}
+        return {each: handler for each in functions if (handler := self._handler_of(each))}
+
+    def watch_nested(self, functions: Iterable[FunctionType]) -> None:
+        """Have each function lifted that may define an annotated one, since lifted code reports what it defines."""
+        if attempt := current.attempt:
+            attempt.handler_of = self._handler_of
+            for function in functions:
+                code = function.__code__
+                if id(code) not in attempt.tried and not is_changed(code) and _may_define_one(function):
+                    attempt.wanted[id(code)] = code
+                    attempt.scopes[id(function.__globals__)] = function.__globals__
+
+    def _handler_of(self, function: FunctionType) -> Handler | None:
+        hints = hints_of(function)
+        return partial(self._call, inspect.signature(function), hints) if hints else None
 
     def _call(
         self,
@@ -52,6 +68,16 @@ class AnnotatedFunctions:
             callers = cursor.sources.trail(cursor.callers, SCOPE)
             self.calls[key] = AnnotatedCall(key[1], source, callers, next(reversed(cursor.stack), ""))
         return result
+
+
+def _may_define_one(function: FunctionType) -> bool:
+    """Whether a function has a ``def`` inside, and jaxtyping within reach."""
+    code = function.__code__
+    if not any(type(each) is CodeType and each.co_name.isidentifier() for each in code.co_consts):
+        return False
+    named = [*function.__globals__.values(), *map(cell_contents, function.__closure__ or ())]
+    origins = {each.__name__ if type(each) is ModuleType else str(type(each).__module__) for each in named}
+    return any(each.partition(".")[0] == "jaxtyping" for each in origins | all_names(code))
 
 
 def _claims(subject: str, hint: Any, value: Any, arguments: Mapping[str, Any]) -> Iterator[Claim]:

@@ -1,7 +1,8 @@
 """Keep sizes as formulas through einx, which solves for plain numbers and writes them into the code that it runs.
 
-einx is asked for that code at marked sizes, in which each formula is a multiple of a prime of its own. The primes in a
-number of the code then tell its formula. Where they do not, the call runs as it is, and pins its sizes.
+einx parses the call, and each of its axes gets a formula. einx is then asked for its code at marked sizes, in which
+each formula is a prime of its own. The factors of a number in that code tell its formula. Where they do not, the call
+runs as it is, and pins its sizes.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from shapetrace import dims
 from shapetrace.capture.process.intercept import Handler
@@ -22,12 +24,13 @@ from shapetrace.capture.sizes.numbers import plain
 from shapetrace.capture.tensors.standin import StandIn
 from shapetrace.compat import internals
 from shapetrace.compat.code import cell_contents
-from shapetrace.dims import Dim, Expr
 from shapetrace.meta import map_leaves
 from shapetrace.meta.tensor import as_dim
 
 _NUMBER = re.compile(r"(?<![\w.])(\d+)(?![\w.])")
-_FIRST_PRIMES = (101, 211)  # a second marking checks the first
+_FIRST_PRIMES = (23, 59)  # a second marking checks the first. They are small, as einx counts in 32 bits.
+
+Sizes = dict[str, Any]  # by the name of an axis: an int or a ``SymInt``
 
 
 def einx_handlers(functions: Collection[FunctionType]) -> dict[FunctionType, Handler]:
@@ -44,88 +47,134 @@ def einx_handlers(functions: Collection[FunctionType]) -> dict[FunctionType, Han
 
 
 def _call(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    tensors = [each for each in args if isinstance(each, StandIn)]
-    if tensors and "graph" not in kwargs and (function := _with_formulas(real, args, kwargs, tensors)):
-        return function(*(each for each in args if not isinstance(each, str)))
+    if len(args) > 1 and "graph" not in kwargs and (function := _with_formulas(real, args, kwargs)):
+        return function(*args[1:])
     return real(*args, **map_leaves(plain, kwargs))  # einx keeps its keywords in a cache
 
 
-def _with_formulas(real: Callable[..., Any], args: Any, kwargs: Any, tensors: list[StandIn]) -> Any:
+def _with_formulas(real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return einx's function for this call with formulas for its sizes, or None if they cannot be told."""
-    if not all(isinstance(each, (torch.Tensor, str, int, float)) for each in args):
+    first_tensor = next((each for each in args if isinstance(each, StandIn)), None)
+    if first_tensor is None:
         return None
-    given: list[Any] = []
-    map_leaves(given.append, kwargs)
-    sizes = [
-        size
-        for each in (*(tensor.shape for tensor in tensors), given)
-        for size in each
-        if isinstance(size, torch.SymInt)
-    ]
-    examples = tensors[0]._maker.size_env.examples
-    factors = _factors(sizes)
-    if not factors:
-        return None
+    examples = first_tensor._maker.size_env.examples
+
+    def example(leaf: Any) -> Any:
+        return dims.evaluate(as_dim(leaf), examples) if isinstance(leaf, torch.SymInt) else leaf
+
+    shapes = [tuple(each.shape) if isinstance(each, torch.Tensor) else None for each in args[1:]]
     try:
-        first, second = (_marked_code(real, args, kwargs, factors, examples, start) for start in _FIRST_PRIMES)
+        trees = _parsed(args[0], map_leaves(example, shapes), map_leaves(example, kwargs))
+        sizes = _solved(trees, shapes, kwargs)
+        first, second = (_marked_code(real, args, kwargs, trees, sizes, start) for start in _FIRST_PRIMES)
     except Exception:  # a real mistake is raised again, with the real sizes
         return None
-    if first != second or "const" in first:
+    (code, scope), other = first, second[0]
+    if code != other or "const" in code:
         return None
-    scope = {f"size{index}": size for index, size in enumerate(factors.values())}
-    exec(compile(first, "<einx>", "exec"), scope)
+    exec(compile(code, "<einx>", "exec"), scope)
     return scope["op"]
 
 
-def _factors(sizes: list[torch.SymInt]) -> dict[Dim, Any]:
-    """Return the factors of these sizes, by their formulas: ``b`` and ``n`` for ``b`` and ``b*n``."""
-    factors: dict[Dim, Any] = {}
-    for size in sorted(sizes, key=lambda each: len(str(as_dim(each)))):
-        for factor in _divided(as_dim(size), factors)[0]:
-            size = size // factors[factor]
-        if isinstance(rest := as_dim(size), Expr):
-            factors[rest] = size
-    return factors
+def _parsed(description: str, shapes: list[Any], kwargs: Any) -> list[Any]:
+    """Return einx's tree for each tensor and then for each result."""
+    listed = description.replace("->", ",")
+    given = {name: each for name, each in kwargs.items() if re.search(rf"\b{name}\b", listed)}
+    shapes = shapes + [None] * (listed.count(",") + 1 - len(shapes))
+    return sys.modules["einx._src.frontend.util"]._solve(listed, shapes, given, reraise=True, cse=True)  # noqa: SLF001
 
 
-def _divided(dim: Dim, factors: dict[Dim, Any]) -> tuple[list[Dim], Dim]:
-    """Return the factors that go into a formula, and what is left of it."""
-    found = []
-    for factor in sorted(factors, key=lambda each: -len(str(each))):
-        while isinstance(dim, Expr) and dim // factor * factor == dim:
-            found.append(factor)
-            dim = dim // factor
-    return found, dim
+def _parts(tree: Any) -> list[Any]:
+    return [tree.inner] if hasattr(tree, "inner") else getattr(tree, "children", [])
+
+
+def _is_sum(tree: Any) -> bool:
+    return type(tree).__name__ == "ConcatenatedAxis"
+
+
+def _size(tree: Any, sizes: Sizes) -> Any:
+    """Return the size of a part of a description, or None while one of its axes has none."""
+    if hasattr(tree, "name"):
+        return sizes.get(tree.name)
+    parts = [_size(each, sizes) for each in _parts(tree)]
+    return None if any(each is None for each in parts) else (sum if _is_sum(tree) else math.prod)(parts)
+
+
+def _solved(trees: list[Any], shapes: list[Any], kwargs: Any) -> Sizes:
+    """Give each axis its formula. What einx requires of the sizes becomes a guard."""
+    sizes: Sizes = {}
+    for axis in (each for tree in trees for each in tree.nodes() if hasattr(each, "name")):
+        name, *indices = axis.name.split(".")  # an ellipsis numbers its axes
+        given = kwargs.get(name)
+        if name == "unnamed" or given is not None:
+            given = given[int(indices[-1])] if isinstance(given, (tuple, list)) else given
+            sizes[axis.name] = given if isinstance(given, torch.SymInt) else axis.value
+    waiting = [pair for tree, shape in zip(trees, shapes) if shape is not None for pair in zip(tree, shape)]
+    while waiting:
+        tree, size = waiting.pop(min(range(len(waiting)), key=lambda at: len(_unknown(waiting[at][0], sizes))))
+        if (known := _size(tree, sizes)) is not None:
+            if known != size:
+                raise ValueError("the sizes differ")
+        elif hasattr(tree, "name"):
+            sizes[tree.name] = size
+        else:
+            (part,) = _unknown(tree, sizes)
+            others = [_size(each, sizes) for each in _parts(tree) if each is not part]
+            if size <= sum(others) if _is_sum(tree) else size % math.prod(others):
+                raise ValueError("the size does not split")
+            waiting.append((part, size - sum(others) if _is_sum(tree) else size // math.prod(others)))
+    return sizes
+
+
+def _unknown(tree: Any, sizes: Sizes) -> list[Any]:
+    return [each for each in _parts(tree) if _size(each, sizes) is None]
 
 
 def _marked_code(
-    real: Callable[..., Any], args: Any, kwargs: Any, factors: dict[Dim, Any], examples: dict[str, int], start: int
-) -> str:
-    """Return einx's code for a call, with a formula in ``size0``, ``size1``... for each number that is marked."""
-    values = [dims.evaluate(each, examples) for each in factors]
-    fixed = math.prod(
-        size for each in args if isinstance(each, StandIn) for size in each._meta.shape if type(size) is int
-    )
-    unused = (n for n in count(start) if all(n % d for d in range(2, n)) and fixed * math.prod(values) % n)
-    primes = list(islice(unused, len(factors) * bool(fixed * math.prod(values))))
-    marks = {factor: prime * value for factor, prime, value in zip(factors, primes, values, strict=True)}
+    real: Callable[..., Any], args: Any, kwargs: Any, trees: list[Any], sizes: Sizes, start: int
+) -> tuple[str, dict[str, Any]]:
+    """Return einx's code for a call, with a formula for each marked number, and the values of that code's names."""
+    leaves: list[Any] = list(sizes.values())
+    map_leaves(leaves.append, kwargs)
+    formulas = {as_dim(each): each for each in leaves if isinstance(each, torch.SymInt)}
+    fixed = math.prod(each or 1 for each in leaves if type(each) is int)
+    primes = islice((n for n in count(start) if fixed % n and all(n % d for d in range(2, n))), len(formulas))
+    marks = dict(zip(formulas, sorted(primes, reverse=start != _FIRST_PRIMES[0])))  # so that no difference repeats
 
     def marked(leaf: Any) -> Any:
-        if isinstance(leaf, StandIn):
-            return torch.empty((), device="meta").expand([marked(size) for size in leaf._meta.shape])
-        if not isinstance(leaf, (torch.SymInt, Expr)):
-            return leaf
-        found, rest = _divided(as_dim(leaf), factors)
-        return math.prod(marks[each] for each in found) * int(rest)
+        return marks[as_dim(leaf)] if isinstance(leaf, torch.SymInt) else leaf
+
+    numbers = map_leaves(marked, sizes)
+    sums = [(_size(each, numbers), _size(each, sizes)) for tree in trees for each in tree.nodes() if _is_sum(each)]
+    factors = [each for each in sums if isinstance(each[1], torch.SymInt)] + [*zip(marks.values(), formulas.values())]
+    scope = {f"size{index}": size for index, (_, size) in enumerate(factors)}
 
     def formula(match: re.Match[str]) -> str:
-        number, names, divisor = int(match[0]), list[str](), 1
-        for index, (prime, value) in enumerate(zip(primes, values)):
-            while number and number % prime == 0:
-                number, names, divisor = number // prime, [*names, f"size{index}"], divisor * value
-        common = math.gcd(number, divisor)
-        return f"({' * '.join(names)} * {number // common} // {divisor // common})" if names else match[0]
+        number, names = int(match[0]), []
+        for name, (factor, _) in zip(scope, factors):
+            while number and number % factor == 0:
+                number //= factor
+                names.append(name)
+        return f"({' * '.join(names)} * {number})" if names else match[0]
 
     with internals.real_torch():
-        code = real(*map(marked, args), **map_leaves(marked, kwargs), graph=True)
-    return _NUMBER.sub(formula, code)
+        tensors = [
+            torch.empty((), dtype=each.dtype, device="meta").expand([_size(axis, numbers) for axis in tree])
+            if isinstance(each, torch.Tensor)
+            else each
+            for each, tree in zip(args[1:], trees)
+        ]
+        code = real(args[0], *tensors, **map_leaves(marked, kwargs), graph=True)
+        if "def op" not in code:  # it is a single function of torch's, which the code does not name
+            with _LastCall() as call:
+                real(args[0], *tensors, **map_leaves(marked, kwargs))
+            return "", {"op": call.function}
+    return _NUMBER.sub(formula, code), scope
+
+
+class _LastCall(TorchFunctionMode):
+    """Notes the function of torch's that was called last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.function = func
+        return func(*args, **(kwargs or {}))

@@ -40,6 +40,8 @@ class Attempt:
     misfit: bool = False  # the model has used such a formula where it needs a real number or array
     # Replaces every ``lru_cache`` that is called with a symbolic size.
     cache: dict[Any, Any] = field(default_factory=dict)
+    # Takes a function that lifted code has defined, and gives the handler of its calls if it has annotations to check.
+    handler_of: Callable[[Any], Any] | None = None
     numbers: list[weakref.ref[Any]] = field(default_factory=list)  # every symbolic number that the model was given
 
 
