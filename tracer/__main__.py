@@ -1,6 +1,6 @@
 import sys
 
-from shapetrace.cli import main
+from shapetrace.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

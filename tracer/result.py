@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from shapetrace.analysis.cost import Cost
+    from shapetrace.analysis.fitting import Fit
     from shapetrace.explore.legal import Legal
     from shapetrace.explore.sweep import Sweep
     from shapetrace.views.dump.document import Traced
-    from shapetrace.views.page.extras import Fit
 
 
 class Trace:

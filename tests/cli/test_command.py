@@ -206,6 +206,22 @@ def test_help_does_not_import_torch():
     assert b"torch" not in result.stderr
 
 
+def test_a_plain_command_imports_nothing_for_dumps_pages_scripts_or_meshes(run):
+    command = [sys.executable, "-X", "importtime", "-m", "shapetrace", "net.py:Net", "-i", "batch 4"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = set(re.findall(r"\| +(\S+)$", result.stderr, re.MULTILINE))
+    ours = {f"shapetrace.{name}" for name in ("views.dump", "views.page", "validation", "script", "capture.mesh")}
+    assert "shapetrace.views.terminal.table" in imported
+    assert not imported & {*ours, "networkx", "sympy", "jsonschema_rs", "transformers", "torch._dynamo"}
+
+
+def test_a_file_that_the_model_leaves_open_is_flushed_at_exit(run, tmp_path):
+    source = "log = open('log.txt', 'w')\nlog.write('built')\ndef double(x):\n    return 2 * x\n"
+    (tmp_path / "logs.py").write_text(source)
+    subprocess.run([sys.executable, "-m", "shapetrace", "logs.py:double", "-i", "n", "--quiet"], check=True)
+    assert (tmp_path / "log.txt").read_text() == "built"
+
+
 def test_a_closed_pipe_ends_quietly_with_the_files_saved(run):
     command = [sys.executable, "-m", "shapetrace", "net.py:halves", "-i", "n=4", "--json", "t.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +73,7 @@ class _Pool:
         return sum(size for _, size in idle)
 
 
+Values = Mapping[Dim, Any]
 Piece = tuple[_Pool, int, int]  # with its address and its size
 
 
@@ -138,17 +139,22 @@ class Timed(Protocol):
 
 
 class Loop:
-    """A cost's blocks as the requests of one step after another. It may hold formulas, but runs on ints only."""
+    """A cost's blocks as the requests of one step after another. It may hold formulas, but runs on ints only.
 
-    def __init__(self, cost: Timed, gpu: Gpu) -> None:
-        blocks = [block for block in cost.blocks if block.nbytes != 0 and block.meta.device != CPU]
-        self.sizes: list[Any] = [block.nbytes for block in blocks]
+    ``values`` gives numbers for the formulas of the sizes.
+    """
+
+    def __init__(self, cost: Timed, gpu: Gpu, values: Values | None = None) -> None:
+        value = (values or {}).get
+        blocks = [each for each in cost.blocks if value(each.nbytes, each.nbytes) != 0 and each.meta.device != CPU]
+        self.sizes: list[Any] = [value(block.nbytes, block.nbytes) for block in blocks]
+        heirs = _heirs(blocks, self.sizes)
         renewed = _renewed(blocks)
         # For each part of a cache: its block before the step, and what the step adds to it.
         self.growth = [(old, self.sizes[new] - self.sizes[old]) for new, old in renewed.items()]
         for new, old in renewed.items():
             self.sizes[old] = self.sizes[new]  # so that the step can be repeated
-        self.heirs = _heirs(blocks) | renewed
+        self.heirs = heirs | renewed
         left = set(self.heirs.values())
         self.passing = [index for index, block in enumerate(blocks) if block.born >= 0 or index in left]
         starts = {phase: step for step, (phase, _) in reversed(list(enumerate(cost.steps)))}
@@ -170,7 +176,7 @@ class Loop:
             every += [(step, frees, len(self.sizes)) for frees in (False, True)]
             if kind != "required":
                 self.workspaces[len(self.sizes)] = kind == "benchmarked"
-            self.sizes.append(nbytes)
+            self.sizes.append(value(nbytes, nbytes))
         for phase, flops in (("forward", cost.flops), ("backward", cost.backward_flops)):
             if flops != 0 and phase in starts:  # autograd has a thread of its own
                 once.append((starts[phase], False, len(self.sizes)))
@@ -225,15 +231,15 @@ class Loop:
                 yield index, self.sizes[index] if added <= 0 else max(added, self.sizes[index] - back * stride * added)
 
 
-def _heirs(blocks: list[Block]) -> dict[int, int]:
+def _heirs(blocks: list[Block], sizes: list[Dim]) -> dict[int, int]:
     """For a block that outlives the step, the one that stands for it in the next: a gradient, or an output."""
     waiting: dict[tuple[bool, object], list[int]] = defaultdict(list)
     for index, block in reversed(list(enumerate(blocks))):
         if block.born < 0 and block.kind in ("activation", "gradient"):
-            waiting[block.kind == "gradient", block.nbytes].append(index)
+            waiting[block.kind == "gradient", sizes[index]].append(index)
     heirs = {}
     for index, block in enumerate(blocks):
-        if block.born >= 0 and block.died is None and (same := waiting.get((block.kind == "gradient", block.nbytes))):
+        if block.born >= 0 and block.died is None and (same := waiting.get((block.kind == "gradient", sizes[index]))):
             heirs[index] = same.pop()
     return heirs
 
@@ -255,17 +261,17 @@ def _replayed(loop: Loop, capacity: float, workspaces: bool = True) -> Allocator
     return allocator
 
 
-def fits(cost: Timed, gpu: Gpu) -> bool:
+def fits(cost: Timed, gpu: Gpu, values: Values | None = None) -> bool:
     """Whether the loop runs on this card. A full card gives back idle segments, so this is no mere comparison.
 
     cuDNN can do without its workspace, whose size is only an estimate, so that decides nothing.
     """
-    return _replayed(Loop(cost, gpu), gpu.memory - gpu.context_bytes, workspaces=False) is not None
+    return _replayed(Loop(cost, gpu, values), gpu.memory - gpu.context_bytes, workspaces=False) is not None
 
 
-def memory_on(cost: Timed, gpu: Gpu) -> Memory:
-    """For a cost of plain ints. Where the loop does not fit, the figures are those of a card with no limit."""
-    loop, capacity = Loop(cost, gpu), gpu.memory - gpu.context_bytes
+def memory_on(cost: Timed, gpu: Gpu, values: Values | None = None) -> Memory:
+    """For sizes that are all known. Where the loop does not fit, the figures are those of a card with no limit."""
+    loop, capacity = Loop(cost, gpu, values), gpu.memory - gpu.context_bytes
     lean = allocator = _replayed(loop, capacity, workspaces=False)
     if lean is None or loop.workspaces:
         allocator = _replayed(loop, capacity if lean else math.inf) or lean

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
 from shapetrace.analysis.allocator import fits
 from shapetrace.analysis.cost import Cost
-from shapetrace.dims import Condition, Expr, le, values_of
+from shapetrace.dims import Condition, Expr, le, substitute, values_of
 from shapetrace.meta.amounts import bytes_in
 from shapetrace.meta.gpus import Gpu
 from shapetrace.record.specs import SpecError
@@ -24,9 +24,23 @@ class Budget(NamedTuple):
     name: str
     gpu: Gpu | None = None
 
-    def holds(self, cost: Cost) -> bool:
-        """For a cost at given sizes."""
-        return le(cost.peak_bytes, self.nbytes) is not False and (self.gpu is None or fits(cost, self.gpu))
+    def holds(self, cost: Cost, sizes: Mapping[str, int]) -> bool:
+        """Return whether the cost fits at these sizes."""
+        if le(substitute(cost.peak_bytes, sizes), self.nbytes) is False:
+            return False
+        return self.gpu is None or fits(cost, self.gpu, {each: substitute(each, sizes) for each in cost.byte_counts()})
+
+
+class Fit(NamedTuple):
+    """The answer to ``--fit``: the largest ``value`` of a size that fits, or 0.
+
+    With no ``memory`` the limit is the card. ``is_open`` says that the search stopped before the memory was full.
+    """
+
+    name: str
+    memory: str | None
+    value: int
+    is_open: bool
 
 
 def budget_of(memory: int | float | str | None, gpu: Gpu | None) -> Budget:

@@ -12,6 +12,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
+from shapetrace.cli import collector
 from shapetrace.cli.arguments import parse
 from shapetrace.cli.errors import explain, mistake
 from shapetrace.views.terminal.text import paragraph
@@ -22,6 +23,12 @@ _PIPE_WIDTH = 120
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with 1, which here means that the trace failed
+
+
+def program() -> int:
+    """Run ``shapetrace`` as the whole of this process, and return its exit status."""
+    with collector.taken_over():
+        return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

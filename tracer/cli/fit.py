@@ -24,13 +24,13 @@ from shapetrace.advice.answers import (
     recipe_text,
 )
 from shapetrace.advice.search import Search, flags_of
+from shapetrace.analysis.fitting import Fit
 from shapetrace.cli.errors import UsageError
 from shapetrace.dims import substitute
 from shapetrace.dims.printing import sizes_text
 from shapetrace.explore.largest import AtLeast
 from shapetrace.meta.amounts import bytes_in
 from shapetrace.views.amounts import bytes_text, example_sizes, value_at
-from shapetrace.views.page.extras import Fit
 from shapetrace.views.terminal.card import memory_at
 from shapetrace.views.terminal.summary import invented_lines, memory_sections, note_lines
 from shapetrace.views.terminal.text import Tidy, plain

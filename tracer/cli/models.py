@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from shapetrace import TraceError, spec, trace
+from shapetrace.cli import collector
 from shapetrace.cli.arguments import Input, literal
 from shapetrace.cli.errors import UsageError, explain
 from shapetrace.libraries.transformers.models import silence_advice
@@ -182,6 +183,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def _import(place: str) -> ModuleType:
+    collector.hand_back()
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     if place.endswith(".py"):

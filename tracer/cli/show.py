@@ -15,9 +15,9 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from shapetrace import Trace, TraceError, validate
+from shapetrace import Trace, TraceError
 from shapetrace.advice.answers import Traced
-from shapetrace.cli import script
+from shapetrace.cli import collector
 from shapetrace.cli.errors import UsageError
 from shapetrace.cli.fit import FitReport, largest, on_card, read_request, sizes_that_work
 from shapetrace.cli.tracing import Tracing, is_saved, loaded
@@ -25,7 +25,6 @@ from shapetrace.lint import findings_of
 from shapetrace.planning.jobs import LIBRARIES
 from shapetrace.record.specs import SpecError
 from shapetrace.views.files import write_atomic
-from shapetrace.views.page.html import page
 from shapetrace.views.terminal.summary import findings_section, note_lines, pinned_lines
 from shapetrace.views.terminal.table import render
 from shapetrace.views.terminal.text import Tidy, escaped, plain
@@ -39,6 +38,8 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     tracing = None
     try:
         if options.script_args is not None:
+            from shapetrace.cli import script
+
             script.require_consent(err)
         with progress(err, f"Tracing {options.model}") as show:
             if options.script_args is not None:
@@ -57,6 +58,7 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
             _show_partial(error.partial, options, out, err)
         raise
 
+    collector.resume()
     whole = traced.step
     inputs = [name for name, symbol in whole.symbols.items() if symbol.origin == "input"]
     for name in sizes:
@@ -68,7 +70,7 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
             result = whole.at(sizes) if sizes else whole
     except TraceError:
         # The page says why these sizes fail, and which are near. A dump has nothing to hold.
-        _save_if_new(options.html, lambda: page(whole._page(sizes)), "--at failed", out, err)
+        _save_if_new(options.html, lambda: _page(whole, sizes=sizes), "--at failed", out, err)
         if options.json is not None:
             err.print(plain("No dump was written, since --at failed."))
         raise
@@ -90,7 +92,7 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
                 answer = script.with_largest_batch(answer, whole, sizes)
     finally:
         shown, fit = (answer.trace or result, answer.fit) if answer else (result, None)
-        _save(options.html, lambda: page(shown._page(fit=fit)), out)
+        _save(options.html, lambda: _page(shown, fit=fit), out)
     if answer is not None:
         report.print(answer)
     if is_brief:
@@ -106,6 +108,8 @@ def run(options: argparse.Namespace, out: Console, err: Console) -> int:
     if options.lint:
         ok &= _lint(result, unprobed, report, is_brief)
     if options.validate or options.report:
+        from shapetrace import validate
+
         outcome = validate(result)
         if options.report:
             outcome.to_json(options.report)
@@ -176,6 +180,12 @@ def checked_sizes(options: argparse.Namespace) -> dict[str, int]:
         if sizes.setdefault(name, size) != size:
             raise UsageError(f"--at gives {name} twice, as {sizes[name]} and {size}")
     return sizes
+
+
+def _page(t: Trace, **opening: Any) -> str:
+    from shapetrace.views.page.html import page
+
+    return page(t._page(**opening))
 
 
 def _save(path: str | None, text: Callable[[], Any], out: Console) -> None:

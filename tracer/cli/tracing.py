@@ -14,6 +14,7 @@ from shapetrace.advice.answers import Traced, settings_of
 from shapetrace.advice.search import Options, Search, asking, flags_of
 from shapetrace.analysis.fitting import budget_of
 from shapetrace.capture.tracer import MAX_NODES
+from shapetrace.cli import collector
 from shapetrace.cli.arguments import Optimizer
 from shapetrace.cli.errors import UsageError
 from shapetrace.cli.models import JOB_OPTIONS, load_model, model_and_inputs, read_recipe
@@ -86,6 +87,7 @@ class Tracing:
             accumulate=options.accumulate or 1,
             compile=options.compile or None,
         )
+        collector.resume()  # the libraries of the job are imported by now
         step = run(inputs, kwargs, explore=_exploring(options))
         if job is None:
             return Traced(step)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 
 from shapetrace import dims
 from shapetrace.analysis.fitting import Budget, last_passing
@@ -163,8 +162,7 @@ class _Search:
             sizes = settle(recording, sizes, path.program)
         elif self._budget.gpu is None and cost is path.cost:
             return True
-        whole = cost if self._budget.gpu else replace(cost, by_module={}, by_node={}, blocks=[])
-        return self._budget.holds(whole.map_dims(lambda dim: dims.substitute(dim, sizes)))
+        return self._budget.holds(cost, sizes)
 
     # ---- Where no path is known
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from rich.style import Style
 from rich.text import Text
 
 from shapetrace.analysis.allocator import NOTE, Loop
 from shapetrace.analysis.cost import Cost
+from shapetrace.analysis.fitting import Fit
 from shapetrace.meta import TraceError
 from shapetrace.meta.amounts import bytes_in
 from shapetrace.meta.gpus import Gpu
@@ -22,18 +22,6 @@ from shapetrace.views.names import assumption_words, portable
 from shapetrace.views.page.doubts import ShownPath, as_text, doubts_of
 from shapetrace.views.runs import runs_of
 from shapetrace.views.terminal.listing import highlighted
-
-
-class Fit(NamedTuple):
-    """The answer to ``--fit``: the largest ``value`` of a size that fits, or 0.
-
-    With no ``memory`` the limit is the card. ``is_open`` says that the search stopped before the memory was full.
-    """
-
-    name: str
-    memory: str | None
-    value: int
-    is_open: bool
 
 
 def page_document(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from rich.text import Text
 
@@ -16,11 +15,7 @@ from shapetrace.views.amounts import bytes_text, value_at
 def memory_at(cost: Cost, gpu: Gpu, sizes: Mapping[str, int]) -> Memory | None:
     """None where a size is unknown."""
     values = {nbytes: value_at(nbytes, sizes) for nbytes in cost.byte_counts()}
-    if None in values.values():
-        return None
-    blocks = [replace(each, nbytes=values[each.nbytes] or 0) for each in cost.blocks]
-    scratch = [each._replace(nbytes=values[each.nbytes] or 0) for each in cost.scratch]
-    return memory_on(replace(cost, blocks=blocks, scratch=scratch), gpu)
+    return None if None in values.values() else memory_on(cost, gpu, values)
 
 
 def card_rows(memory: Memory, gpu: Gpu) -> Iterator[tuple[Text, Text, Text]]:
