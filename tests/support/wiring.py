@@ -37,6 +37,8 @@ def from_paths_alone(traced, nodes, inputs):
         for node in traced.graph.nodes:
             if node in needed and node not in interpreter.env:
                 interpreter.env[node] = interpreter.run_node(node)
+            for done in set(interpreter.user_to_last_uses.get(node, ())).difference(nodes):
+                interpreter.env.pop(done, None)
     return [interpreter.env[node] for node in nodes]
 
 

@@ -37,6 +37,7 @@ from support.wiring import AsProxies, from_paths_alone, module_edges, output_nod
 
 SECONDS_PER_MODEL = 300
 MOST_ELEMENTS = 1 << 28  # of one weight, in a run with values
+MOST_BYTES = 2 << 30  # of the other tensors that are alive at once in such a run
 
 
 class IntegersAreReal(TorchDispatchMode):
@@ -181,6 +182,9 @@ def wiring(case: Case, traced: Trace) -> tuple[str, str]:
         return "wrong", f"extra edges {sorted(got - wanted)[:4]}, missing {sorted(wanted - got)[:4]}"
     if not reference.writes:
         return "right", "nothing is written in place"
+    cost = traced.at({name: size for name, size in case.example.items() if name in traced.symbols}).cost
+    if (needed := cost.peak_bytes - cost.peak_by_kind.get("parameter", 0)) > MOST_BYTES:
+        return "unchecked", f"a run with values needs {needed} bytes beside its weights"
 
     def real_input(axes: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return tensor(replace(case, real=dtype.is_floating_point), case.example, axes, dtype)
@@ -209,7 +213,7 @@ def shortened(case: Case) -> tuple[Case, Trace] | None:
     for layers in case.model.modules():
         if type(layers) is torch.nn.ModuleList and len(layers) > 4 and "expert" not in type(layers[0]).__name__.lower():
             kinds = [tuple(type(each) for each in layer.modules()) for layer in layers]
-            if len(kinds[0]) > 8:
+            if len(kinds[0]) >= 8:
                 memo[id(layers)] = layers[: max(2, *(kinds.index(kind) + 1 for kind in kinds))]
     short = replace(case, model=copy.deepcopy(case.model, memo))
     return short, trace(short.model, specs(short))
