@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types torch-versions firefox
+.PHONY: demo test lint types docs torch-versions firefox
 
 demo: .venv/models
 	$(BIN)/shapetrace torchvision.models:resnet50 --input "batch 3 h=224 w=224"
@@ -20,6 +20,13 @@ types: .venv/dev
 	cp -r tracer build/source/shapetrace && cp -r patches kernels build/source/shapetrace
 	MYPYPATH=build/source $(BIN)/mypy -p shapetrace
 	PYTHONPATH=build/source $(BIN)/lint-imports --no-cache
+
+# The manual, as a site in build/site. A dead link or anchor fails the build.
+docs: .venv/dev
+	rm -rf build/manual build/package && mkdir -p build/manual build/package
+	ln -s $(addprefix ../../,README.md CHANGELOG.md CONTRIBUTING.md docs examples tracer) build/manual
+	ln -s ../../tracer build/package/shapetrace
+	$(BIN)/python -m mkdocs build
 
 # The viewer's tests in the Firefox on PATH. A later Playwright sends commands that Firefox's ESR does not know yet.
 firefox: .venv/dev

@@ -1,4 +1,4 @@
-"""The manual's examples and commands print what it shows, and its links lead somewhere.
+"""The manual's examples and commands print what it shows. ``make docs`` checks its links.
 
 A ``text`` block straight after a ``python`` or ``sh`` block is that block's output, or a run of whole lines from it.
 ``...`` stands for the rest of a line.
@@ -71,13 +71,6 @@ def test_commands_print_what_is_shown(script, reader, capsys):
     for outputs in COMMANDS[script].values():
         for shown in outputs:
             assert_printed(shown, printed)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_readme_lists_every_page():

@@ -55,8 +55,9 @@ def test_signature(name):
 
 
 def test_the_public_names_are_the_documented_ones():
-    table = (Path(__file__).parents[1] / "docs/getting-started.md").read_text().partition("## The public names")[2]
-    assert set(re.findall(r"`(\w+)`", table)) == set(shapetrace.__all__)
+    reference = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    assert set(re.findall(r"^\| \[`(\w+)`\]", reference, re.M)) == set(shapetrace.__all__)
+    assert set(re.findall(r"^::: shapetrace\.(\w+)$", reference, re.M)) == set(shapetrace.__all__)
     for name in shapetrace.__all__:
         assert ">>>" in getattr(shapetrace, name).__doc__, name
     members = {name for name in vars(shapetrace.Trace) if not name.startswith("_")}

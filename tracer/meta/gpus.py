@@ -1,4 +1,4 @@
-"""The card that a trace describes. ``docs/gpus.md`` gives the source of each card's figures."""
+"""The card that a trace describes. ``docs/cuda.md`` gives the source of each card's figures."""
 
 from __future__ import annotations
 
