@@ -57,7 +57,7 @@ def trace(
     compile: bool | None = None,
     explore: bool = False,
 ) -> Trace:
-    """Run a model's Python once, computing nothing, and return every shape as a formula.
+    """Run a model on tensors without data, and return its graph with every shape as a formula.
 
     >>> t = trace(resnet50, spec("batch 3 h=224 w=224"))
     >>> t.at(batch=8, h=640, w=480).outputs
@@ -71,25 +71,25 @@ def trace(
             model's jaxtyping annotations, or from what its first layers demand, and are listed as an assumption.
         kwargs: Keyword arguments beside positional ``inputs``.
         backward: Also trace the backward pass. Without it, costs are those of inference.
-        loss: From the model's output to the tensor that backward starts from. By default the output's ``loss``,
-            else its first tensor that needs a gradient.
+        loss: A function from the model's output to the tensor that backward starts from. The default takes the
+            output's ``loss``, or else its first tensor that needs a gradient.
         optimizer: A ``torch.optim`` class, or a ``functools.partial`` of one, whose state counts toward the peak.
         device: Whose behaviour to describe, "cpu" or "cuda". No GPU is needed. By default where the tensors live.
         autocast: Trace as if under ``torch.autocast(device, dtype)``.
         leaves: Module classes or paths that stay single ``call_module`` nodes.
-        patches: Target to rule, for this call alone. A ``shapetrace.meta.Rule`` also states a cost.
+        patches: Shape rules by target, as for ``patch`` but for this trace only. A ``meta.Rule`` also states a cost.
         assume: Answers for values that cannot be known, by a glob over module paths or by "file.py:function".
         max_nodes: The size of graph at which a runaway loop is stopped.
         tracer: A subclass of ``ShapeTracer`` to trace with, or an instance of one.
         gpu: The card to describe, by name ("H100", "RTX 4090") or as a ``Gpu``. It implies ``device="cuda"``.
         axes: Names for the leading axes of every plain tensor in the inputs, such as "batch seq". The tensors serve
             as example data.
-        accumulate: With ``backward=True``, this many forward and backward passes to an optimizer step.
-        mesh: Axis names to sizes, such as ``{"fsdp": 8, "tp": 8}``. The trace then describes rank 0.
-        parallelize: ``fn(model, mesh)``, given a weightless copy and a ``DeviceMesh``. It changes the copy, or returns
-            a wrapper. By default ``shard()``.
-        compile: Whether the cost is that under ``torch.compile``. By default it is for what the model has compiled.
-            True also takes the model as a whole to be compiled, and False takes all of it to be eager.
+        accumulate: With ``backward=True``, the number of forward and backward passes for each optimizer step.
+        mesh: The number of GPUs along each axis, such as ``{"fsdp": 8, "tp": 8}``. The trace describes the first GPU.
+        parallelize: A function that spreads the model over the mesh. It gets a weightless copy and a ``DeviceMesh``,
+            and changes the copy or returns a wrapper. By default ``shard()``.
+        compile: True gives the cost of the whole model under ``torch.compile``, and False its eager cost. By default,
+            only the parts that you have compiled count as compiled.
         explore: Also trace the other side of each branch on a size, up to a limit. ``at`` and ``legal`` then trace
             again at sizes that no path covers, as ``largest`` always does.
     """
@@ -141,7 +141,7 @@ def trace(
 def trace_script(
     path: str | os.PathLike[str], args: Sequence[object] = (), *, gpu: str | Gpu | None = None, ranks: int = 1
 ) -> Trace:
-    """Run an unmodified training script in a child process, computing nothing, and return a steady step of it.
+    """Run an unmodified training script in a child process until its steps repeat, and return one step's trace.
 
     >>> t = trace_script("examples/train.py", ["--batch-size", 32], gpu="H100")  # doctest: +SKIP
     >>> t.largest("batch")  # doctest: +SKIP
@@ -152,7 +152,7 @@ def trace_script(
         path: The script.
         args: Its command-line arguments, as a list.
         gpu: The card that the script finds, by name ("H100") or as a ``Gpu``. By default it finds none.
-        ranks: With more than 1, the script runs as rank 0 of so many, as under ``torchrun``.
+        ranks: The number of processes in the job. With more than 1, the script runs as rank 0, as under ``torchrun``.
     """
     from shapetrace.script import launch
 
@@ -176,7 +176,7 @@ def job(
     backward: bool = False,
     loss: str | None = None,
 ) -> tuple[nn.Module, Any]:
-    """Return the model and the inputs that the command builds from these options, ready for ``trace``.
+    """Build a model and its inputs for ``trace``, as the command does from the options of the same names.
 
     >>> model, inputs = job("timm:test_vit", checkpoint=True, dtype="bf16")
     >>> trace(model, inputs, backward=True).inputs
@@ -189,7 +189,7 @@ def job(
         lora: The rank of PEFT's adapters, which alone are trained. Layers may follow, as in "16:all-linear".
         checkpoint: Recompute each block in the backward pass.
         decode: Make the inputs of one step of generation, on a cache of ``past`` tokens.
-        dtype: The dtype of the weights. By default that of the config or the module.
+        dtype: The dtype of the weights, such as ``torch.bfloat16`` or "bf16". By default the config's or the module's.
         backward: Return the model in training mode, with labels among its inputs. ``lora`` and ``checkpoint`` imply
             it, and ``trace(..., backward=True)`` does the same to a job that lacks it.
         loss: "plain" for transformers' own, which makes all logits at once, or "chunked" for TRL's. It implies
@@ -246,7 +246,7 @@ def patch(
 
     Args:
         targets: Python functions or methods, module classes, ``autograd.Function``s, torch functions, Tensor methods,
-            ATen overloads or custom ops.
+            ATen overloads, custom ops or Triton kernels.
         flops: Gives the FLOPs of one call.
         backward_flops: Gives those of its backward pass. By default twice as many.
         saves: Gives the tensors that it saves for backward: arguments, results, or new ``TensorMeta``s.
@@ -269,7 +269,7 @@ def patch(
 
 
 def load(path: str | os.PathLike[str]) -> Trace:
-    """Read a dump that ``to_json`` wrote. Nothing that the file names is imported or run.
+    """Read a trace that ``to_json`` saved. Nothing that the file names is imported or run.
 
     >>> t.to_json("resnet50.json")
     >>> load("resnet50.json").at(batch=8, h=224, w=224).cost.flops

@@ -69,7 +69,7 @@ class Trace:
 
     @property
     def paths(self) -> list[Trace]:
-        """A plain trace for each path, this one's first. ``at`` adds those that it had to trace."""
+        """A trace for each path (each way through the model's branches on sizes), starting with this one."""
         if not self._paths.is_explored:
             return [self]
         given, traces = (
@@ -95,7 +95,7 @@ class Trace:
 
     @property
     def backward_graph(self) -> fx.Graph | None:
-        """With ``backward=True``, the ATen calls of the backward pass. ``meta["forward"]`` names each one's cause."""
+        """With ``backward=True``, the ATen calls of the backward pass. ``meta["forward"]`` names a forward node."""
         graph = self._recording.backward_graph
         return graph and _with_stack_traces(graph)
 
@@ -111,17 +111,17 @@ class Trace:
 
     @property
     def symbols(self) -> dict[str, Symbol]:
-        """The sizes that are still free, by name."""
+        """The sizes that are still free, by name. Each has an ``example`` value, and bounds ``lower`` and ``upper``."""
         return dict(self._quick.symbols)
 
     @property
     def guards(self) -> list[Guard]:
-        """The conditions on sizes under which the trace holds."""
+        """The conditions on sizes under which the trace holds. Each has ``condition``, ``kind`` and ``source``."""
         return list(self._quick.guards)
 
     @property
     def assumptions(self) -> list[Assumption]:
-        """What was taken to be true of tensor values."""
+        """What the trace took to be true of tensors' values. Each has ``text``, ``basis`` and ``source``."""
         return list(self._quick.assumptions)
 
     @property
@@ -131,7 +131,7 @@ class Trace:
 
     @property
     def saved(self) -> list[Saved]:
-        """With ``backward=True``, the tensors that autograd keeps."""
+        """With ``backward=True``, the tensors that autograd keeps: each ``meta`` is made by ``node`` for ``by``."""
         return list(self._recording.saved)
 
     @property
@@ -150,7 +150,7 @@ class Trace:
         return build_module(whole, program, self._quick.sizes)
 
     def dynamic_shapes(self) -> Any:
-        """The symbols and their bounds, as ``torch.export`` takes them.
+        """Return the symbols and their bounds, in the form that ``torch.export`` takes.
 
         >>> t = trace(nn.Linear(4, 2), spec("batch 4"))
         >>> exported = torch.export.export(t.module, (torch.ones(3, 4),), dynamic_shapes=t.dynamic_shapes())
@@ -181,13 +181,17 @@ class Trace:
         return whole.map_dims(lambda dim: dims.substitute(dim, sizes)) if whole and self._narrowed else whole
 
     def at(self, mapping: Mapping[Any, int] | None = None, /, **sizes: int) -> Trace:
-        """The same trace with numbers for these symbols.
+        """Return the same trace with numbers in place of these symbols.
 
         >>> t.at(batch=8, h=640, w=480).inputs
         [float32[8, 3, 640, 480]]
 
         Raises ``GuardError`` for sizes at which the trace does not hold. With ``explore=True`` it takes the path that
         holds, tracing again if none does, and so raises only where the model itself fails.
+
+        Args:
+            mapping: Sizes as a dict, if keywords do not suit.
+            sizes: A value for each symbol to replace. The others stay free.
         """
         path = self._path
         earlier = {name: size for name, size in self._quick.sizes.items() if name in path.recording.symbols}
@@ -212,7 +216,7 @@ class Trace:
         memory: int | str | None = None,
         **sizes: int | str,
     ) -> int:
-        """The largest value of one symbol that works and whose peak fits in ``memory``.
+        """Find the largest value of one symbol at which the model works and its peak memory fits.
 
         >>> t = trace(nn.Conv3d(1, 32, 3), spec("batch 1 d h w"))
         >>> t.largest("batch", memory="1GiB", d=64, h=64, w=64)
@@ -220,8 +224,14 @@ class Trace:
         >>> t.largest("d", memory="1GiB", batch=1, h="d", w="d")
         203
 
-        With ``gpu=`` and no ``memory``, it is the largest that runs on that card. It traces again where larger
-        sizes take another path. Where it cannot, it warns, and gives an int that prints as "at least 360".
+        It traces again where larger sizes take another path. If it cannot, it warns, and returns an int that prints
+        as "at least 360". If nothing fits, it raises ``ValueError``.
+
+        Args:
+            symbol: The name of the size to maximise.
+            mapping: The other sizes as a dict, if keywords do not suit.
+            memory: Bytes, or text such as "80GiB". Leave it out to use the card that ``gpu=`` named.
+            sizes: The other sizes, each a number or a formula in ``symbol``.
         """
         from shapetrace.analysis.fitting import budget_of
         from shapetrace.explore.largest import largest
@@ -232,10 +242,13 @@ class Trace:
         return largest(sweep, budget_of(memory, self._quick.gpu))
 
     def legal(self, symbol: str, mapping: Mapping[Any, int | str] | None = None, /, **sizes: int | str) -> Legal:
-        """The values of one symbol that work, to test with ``in``, to iterate over or to print.
+        """Return the values of one symbol that work. Print the result, iterate over it, or test it with ``in``.
 
         >>> trace(lambda x: x[::2].view(-1, 8), spec("d=16")).legal("d")
         15, 16, 31, 32, ...
+
+        Other symbols are free, unless you give their sizes as for ``largest``. Without ``explore=True``, the result
+        covers only the traced path.
         """
         from shapetrace.explore.legal import legal
 
@@ -254,8 +267,8 @@ class Trace:
         >>> [finding.code for finding in trace(lambda x: x - x.mean(), spec("batch 8")).lint(probe=True)]
         ['samples-mix']
 
-        With ``probe=True`` it also replays the graph on small random inputs, and warns of each part of that which
-        could not run. From then on the table, the listing, the dump and the page show the probe's findings too.
+        With ``probe=True`` it also runs the graph on small random inputs, and warns about each test that it had to
+        skip. From then on, every view of the trace shows the probe's findings too.
         """
         from shapetrace.lint import findings_of, without_probe
 
@@ -269,18 +282,20 @@ class Trace:
         return run_probe(self._path.recording, self._program)
 
     def listing(self, module: str | None = None) -> RenderableType:
-        """The model's own source, with the shape that each line makes beside it.
+        """Return the model's source for printing, with the shape that each line makes beside it.
 
         >>> rich.print(t.listing("layer1.0"))  # doctest: +ELLIPSIS
         ResNet ...
         Bottleneck.forward ...
+
+        ``module`` is a module's path or class name. It limits the listing to that module and what it calls.
         """
         from shapetrace.views.terminal.listing import render
 
         return render(self._recording, module)
 
     def table(self, depth: int | None = None) -> RenderableType:
-        """The table that a trace prints as, with modules opened to ``depth``.
+        """Return the table that a trace prints as, with ``depth`` levels of modules.
 
         >>> rich.print(t.table(depth=1))  # doctest: +ELLIPSIS
         ResNet ...
@@ -292,7 +307,7 @@ class Trace:
         return render(self._recording, self._cost, depth=depth, others=others, unexplored=self._unexplored)
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str | None:
-        """Write the dump that ``load`` reads, or return its text.
+        """Save the trace as JSON for ``load``. Without a path, return the text.
 
         >>> t.to_json("resnet50.json")
         """
@@ -302,7 +317,7 @@ class Trace:
             return _written(to_text(self._recording, self._cost, self._others(), self._unexplored), path)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str | None:
-        """Write the viewer as one page that works offline, or return its text.
+        """Save the interactive viewer as one page that works offline. Without a path, return the text.
 
         >>> t.to_html("resnet50.html")
         """
@@ -311,7 +326,7 @@ class Trace:
         return _written(page(self._page()), path)
 
     def to_networkx(self) -> networkx.DiGraph:
-        """The graph for networkx, with the attributes of the dump.
+        """Return the graph for networkx. Its nodes have the same attributes as in the JSON.
 
         >>> networkx.dag_longest_path(t.to_networkx())[:4]
         ['x', 'conv2d', 'batch_norm', 'relu']

@@ -19,7 +19,7 @@ __all__ = ["check_patch"]
 def check_patch(
     model: Any, inputs: Any, kwargs: Mapping[str, Any] | None = None, *, sizes: Sizes | None = None, **options: Any
 ) -> Report:
-    """Trace a call that one of your rules answers, and hold the trace against real kernels at several sizes.
+    """Trace a call that one of your rules answers, and compare the trace with the real code at several sizes.
 
     >>> def test_pixel_pairs():
     ...     check_patch(PixelPairs(), spec("batch 3 h=8 w=8"))

@@ -92,14 +92,14 @@ def _in_words(options: Options, trains_all: bool) -> str:
 
 
 def plan(model: str | nn.Module, *, gpu: str | Gpu, gpus: int = 1, inputs: Any = None, **sizes: int) -> Plan:
-    """Return the recipes under which a model can be trained on a card, best first.
+    """List the recipes (choices of optimizer, checkpoints, LoRA and so on) that let a model train on a card.
 
     >>> mlp = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
     >>> plan(mlp, gpu="T4", inputs=spec("batch seq 1024"), seq=4096)[0].options
     {'optimizer': 'adamw_torch_fused'}
 
-    Each recipe has ``options``, ``batch``, ``peak_bytes``, ``extra_flops``, ``sent_bytes`` and ``command``. Full
-    training comes before adapters, and those before quantized weights. Among equals, less extra work comes first.
+    Each recipe has ``options``, ``batch``, ``peak_bytes``, ``extra_flops``, ``sent_bytes`` and ``command``. The best
+    comes first: full training, then adapters, then quantized weights, and within each group the least extra work.
 
     Args:
         model: "hf:NAME_OR_FOLDER", "timm:NAME", or a module, which stays as it is.

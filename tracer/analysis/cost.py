@@ -65,6 +65,10 @@ class Cost:
     >>> t = trace(nn.Linear(8, 4), spec("batch 8"), backward=True)
     >>> t.cost.flops, t.at(batch=2).cost.saved_bytes
     (64*batch, 64)
+
+    The totals are ``params``, ``trainable_params``, ``flops``, ``backward_flops``, ``saved_bytes``, ``peak_bytes``,
+    ``cache_bytes``, ``host_bytes`` and ``sent_bytes``. ``by_module`` and ``by_node`` break the cost down, and ``notes``
+    says what it leaves out. ``docs/memory.md`` defines the figures.
     """
 
     params: Dim

@@ -67,7 +67,7 @@ def require_rank(rank: int | tuple[int, ...], **tensors: TensorMeta) -> None:
 
 
 def same_dtype(first: TensorMeta, *others: TensorMeta | None) -> torch.dtype:
-    """The one dtype of these tensors, skipping absent ones: ``same_dtype(input, weight, bias)``."""
+    """Return the dtype of these tensors, and refuse if they differ: ``same_dtype(input, weight, bias)``."""
     for other in others:
         if other is not None and other.dtype is not first.dtype:
             refuse("needs one dtype, got {} and {}", first.dtype, other.dtype)

@@ -70,7 +70,7 @@ def simplify(dim: Dim) -> Dim:
 
 
 def data_size(upper: Dim | None, lower: int = 0) -> Dim:
-    """A new symbol for a size that data decides. It must be a whole axis of one of the rule's results."""
+    """Make a symbol for a size that data decides. It must be a whole axis of one of the rule's results."""
     upper = None if upper is None else as_dim(upper)  # a user's rule has ``SymInt``s
     return lower if upper == lower else oracle().new_size("data", lower, upper)
 

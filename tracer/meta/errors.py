@@ -15,7 +15,7 @@ class TraceError(Exception):
     ...     print(error.partial.graph.find_nodes(op="call_function", target=nn.functional.relu))  # the graph so far
     [relu]
 
-    The inner code states the fact, and the tracer adds where it happened as ``details``.
+    ``message`` says what went wrong, ``details`` has lines that say where, and ``partial`` is the trace so far.
     """
 
     def __init__(self, message: str = "") -> None:

@@ -11,13 +11,17 @@ from shapetrace.meta.context import active
 
 @dataclass(frozen=True, init=False)
 class Gpu:
-    """An NVIDIA card, for ``trace(gpu=)``.
+    """Describe an NVIDIA card, for ``trace(gpu=)``.
 
     >>> Gpu(memory="24GiB", capability=(8, 9)).memory
     25769803776
 
-    ``memory`` is what CUDA reports as the total, which is a little less than the card is sold as. The keywords only
-    answer a model that asks: ``bandwidth`` is in GB/s, and 0 where it is unknown.
+    Args:
+        memory: The total that CUDA reports, as bytes or text. That is a little less than the card is sold as.
+        capability: The compute capability, as a major and a minor number.
+        name: The name to show, and to give a model that asks.
+        multiprocessors: Their number, which sets the allowance for the CUDA context.
+        bandwidth: In GB/s, or 0 if unknown. It only serves to answer a model that asks.
     """
 
     memory: int

@@ -90,7 +90,7 @@ class TensorMeta(TensorMetadata):
     def view(
         self, shape: Iterable[Dim], stride: Iterable[Dim], offset: Dim | None = None, dtype: torch.dtype | None = None
     ) -> TensorMeta:
-        """Another tensor in the same memory."""
+        """Describe another tensor in the same memory."""
         offset = self.offset if offset is None else as_dim(offset)
         view = TensorMeta(shape, dtype or self.dtype, stride, device=self.device, offset=offset)
         view.base = self if self.base is None else self.base

@@ -39,7 +39,12 @@ def shard(
 
     It reads the mesh's axes by name. On ``tp`` it applies the model's own tensor-parallel plan. On ``fsdp`` it calls
     ``fully_shard`` on each repeated block and on the root. On ``ddp`` it replicates; with ``fsdp`` that is hybrid
-    sharding. The options are those of torch's ``MixedPrecisionPolicy`` and ``fully_shard``.
+    sharding.
+
+    Args:
+        param_dtype: The dtype in which weights are gathered and used, as in torch's ``MixedPrecisionPolicy``.
+        reduce_dtype: The dtype in which gradients are reduced, likewise.
+        reshard_after_forward: Whether a block's gathered weights are freed until backward, as in ``fully_shard``.
     """
     for name, dtype in (("param_dtype", param_dtype), ("reduce_dtype", reduce_dtype)):
         if dtype is not None and not isinstance(dtype, torch.dtype):

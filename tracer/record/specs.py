@@ -54,7 +54,7 @@ def spec(
     values: Values | None = None,
     requires_grad: bool = False,
 ) -> Spec:
-    """Describe an input.
+    """Describe an input tensor by its axes.
 
     >>> spec("batch 3 h=224 w=224")
     spec(float32[batch, 3, h, w])
@@ -63,10 +63,15 @@ def spec(
     >>> spec("batch _ h w", like=torch.ones(2, 3, 8, 8))
     spec(float32[batch, 3, h, w])
 
-    A name is a symbol, the same in every spec of one trace, and stands for an integer of at least 1. ``=224`` is its
-    example value, which chooses branches. ``like`` gives dtype, layout, ``requires_grad``, example sizes and example
-    data, and ``_`` then keeps an axis fixed. ``values`` is what to use if the model reads the data: "ones" (the default
-    for integers and booleans), "zeros", "arange" along the last axis, or "padded" for a mask of ones that ends in 0.
+    Args:
+        shape: The axes, each a number, a name or a formula. A name is a symbol: an integer of at least 1 that is the
+            same in every spec of one trace. ``=224`` gives its example value, which decides the model's branches.
+        dtype: By default that of ``like``, or else torch's default.
+        like: A tensor that gives the dtype, layout, ``requires_grad``, example sizes and example data. An axis written
+            as ``_`` keeps the size that it has there.
+        values: The data to use if the model reads it: "ones" (the default for integers and booleans), "zeros",
+            "arange" along the last axis, or "padded" for a mask of ones that ends in 0.
+        requires_grad: Whether the input gets a gradient.
     """
     if like is not None and not isinstance(like, torch.Tensor):
         raise SpecError(f"like= must be a tensor, got {type(like).__name__}")

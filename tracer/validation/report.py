@@ -27,6 +27,15 @@ class Report(Findings):
     (True, [], [])
     >>> report.checked[0].route
     'python'
+
+    Attributes:
+        ok (bool): Whether the device was available, nothing differed, and at least one call was not skipped.
+        checked (list): Every call that ran. Each has ``node``, ``phase``, ``module``, ``source``, ``op``, ``rule``,
+            ``arguments``, ``sizes`` and ``route``.
+        mismatches (list): The differences. Each has those fields, and ``output``, ``field``, ``predicted``, ``real``.
+        skipped (list): The calls that did not run, each with its ``reason``. They do not make a report fail.
+        sizes (list): The sets of sizes that were used.
+        notes (list): Anything else that you should know, such as a missing compiler.
     """
 
     def __rich__(self) -> RenderableType:
@@ -70,9 +79,13 @@ def validate(
     >>> validate(t, sizes=[{"batch": 1}, {"batch": 8, "h": 32}]).ok
     True
 
-    ``device`` is the traced one by default. ``sizes`` is a mapping or a list of them, where a symbol left out stays
-    near its example; the default is the example, larger sizes and smaller ones. Calls run one at a time, on invented
-    data, and one whose tensors need more than ``memory`` is skipped.
+    Args:
+        t: A trace of a model. A loaded trace cannot be validated.
+        device: "cpu", "cuda" or one such as "cuda:1". By default the traced one. On the other kind of device, the calls
+            that differ between the two are skipped.
+        sizes: A mapping from symbols to sizes, or a list of them. A symbol that is left out stays as near its example
+            as the guards allow, and sizes given to ``at`` stay. By default the example, larger sizes and smaller ones.
+        memory: The most that one call's tensors may take. A larger call is skipped.
     """
     from shapetrace.analysis.fitting import bytes_in
     from shapetrace.result import Trace
