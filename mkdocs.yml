@@ -46,6 +46,8 @@ theme:
   font: false  # nothing is fetched from the network
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc:
@@ -65,5 +67,7 @@ plugins:
             show_source: false
             show_bases: false
             separate_signature: true
+            merge_init_into_class: true
+            filters: ["!^_"]
             members_order: source
             docstring_section_style: list
