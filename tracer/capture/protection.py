@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -66,8 +65,7 @@ class Protection:
         self._save(reach)
         scopes = [Namespace(scope) for scope in reach.scopes.values()]
         typed = {*scopes, *map(Namespace, reach.asking_types.values())}
-        streams = [each for each in reach.others if isinstance(each, io.IOBase)]
-        diversion = Diversion(Overlay(), scopes, streams, self.objects.keeping_changes)
+        diversion = Diversion(Overlay(), scopes, reach.others, self.objects.keeping_changes)
         free = {(each, "type", TrueType): True for each in typed if vars(each).get("type", TrueType) is TrueType}
         with table.added_globals.applied_to(free), diversion.applied():
             try:

@@ -43,17 +43,19 @@ class Diversion:
         self,
         files: Overlay,
         scopes: list[Namespace],
-        streams: list[Any],
+        others: list[Any],
         importing: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        """``scopes`` and ``streams`` are the globals and the open files that the traced code can reach.
+        """``scopes`` are the globals that the traced code can reach, and ``others`` the objects whose state is in C.
 
         Each import runs inside the context that ``importing`` returns.
         """
-        self._files, self._scopes, self._streams, self._importing = files, scopes, streams, importing
+        self._files, self._scopes, self._others, self._importing = files, scopes, others, importing
+        self._streams = [each for each in others if isinstance(each, io.IOBase)]
         self._undo = ExitStack()
-        handlers: dict[Any, Function] = {**system_calls.HANDLERS, **system_calls.other_names(scopes)}
-        for stream in streams:
+        handlers: dict[Any, Function] = dict(system_calls.HANDLERS)
+        handlers |= system_calls.other_names(scopes, handlers | savers.handlers())
+        for stream in self._streams:
             handlers |= open_files.handlers(stream)
         self._handlers: dict[Any, Handler] = {
             **{target: partial(self._on_files, handler) for target, handler in handlers.items()},
@@ -69,7 +71,7 @@ class Diversion:
     def applied(self) -> Iterator[None]:
         """Divert this thread's writes for the length of the run."""
         texts = [each for each in self._streams if isinstance(each, io.TextIOWrapper) and open_files.path_of(each)]
-        with table.unbuffered_text.made_to(texts), self._undo, self._in_thread():
+        with table.unbuffered_text.made_to(texts), open_files.read_only(self._others), self._undo, self._in_thread():
             yield
 
     def summary(self) -> str | None:

@@ -6,10 +6,13 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from shapetrace.capture.files.overlay import Function, Overlay
+from shapetrace.meta import TraceError
 
 _METHODS = (
     "write",
@@ -69,3 +72,36 @@ def log(files: Overlay, real: Function, handler: logging.Handler, record: loggin
     """Drop a record on its way to a file. A handler lives on after the trace, so it must not open or rotate one."""
     path = getattr(handler, "baseFilename", None) or path_of(getattr(handler, "stream", None))
     return real(handler, record) if path in (None, os.devnull) else files.note(str(path))
+
+
+@contextmanager
+def read_only(objects: list[Any]) -> Iterator[None]:
+    """Refuse writes through the SQLite connections among these objects. A connection cannot be sent to a copy."""
+    sqlite = sys.modules.get("_sqlite3")
+    if sqlite is None:
+        yield
+        return
+    found = [each.connection if issubclass(type(each), sqlite.Cursor) else each for each in objects]
+    with ExitStack() as undo:
+        for connection in (each for each in found if issubclass(type(each), sqlite.Connection)):
+            with suppress(sqlite.ProgrammingError):  # it is closed, or only another thread may use it
+                cursor = sqlite.Cursor(connection)
+                if cursor.execute("pragma query_only").fetchone() == (0,):
+                    cursor.execute("pragma query_only = on")
+                    undo.callback(_writable_again, cursor, connection.in_transaction)
+        try:
+            yield
+        except sqlite.OperationalError as error:
+            if "readonly database" not in str(error):
+                raise
+            raise TraceError(
+                "the traced code writes to a database that was open before the trace, or is read-only; "
+                "connect inside the traced function, which then writes to a copy, or move the write out of it"
+            ).with_traceback(error.__traceback__) from None
+
+
+def _writable_again(cursor: Any, was_in_transaction: bool) -> None:
+    with suppress(cursor.connection.ProgrammingError):  # the traced code has closed it
+        if not was_in_transaction:
+            cursor.connection.rollback()
+        cursor.execute("pragma query_only = off")

@@ -51,6 +51,7 @@ class Overlay:
         self._touched: dict[str, None] = {}  # the paths that were changed without needing a scratch copy
         self._folders: dict[int, str] = {}  # the path of each open descriptor, for ``dir_fd=``
         self.saved: dict[bytes, Any] = {}  # what was saved with stand-ins in it, by the token that its file holds
+        self.reopened: dict[str, Any] = {}  # by path, a library's handle on the copy of a file that was open already
         self._users = 0
         self._lock = threading.RLock()
 
@@ -65,6 +66,8 @@ class Overlay:
             with self._lock, table.diverted_files.paused():
                 self._users -= 1
                 if not self._users and self._scratch is not None:
+                    while self.reopened:
+                        self.reopened.popitem()[1].close()
                     shutil.rmtree(self._scratch, ignore_errors=True)
                     self._scratch, self.saved = None, {}
 
@@ -102,7 +105,7 @@ class Overlay:
     def _exists(self, path: str) -> bool:
         return (place := self._place(path)) is not None and os.path.lexists(place)
 
-    def _is_ours(self, place: str) -> bool:
+    def is_ours(self, place: str) -> bool:
         return self._scratch is not None and place.startswith(self._scratch + os.sep)
 
     def differs_in(self, folder: str) -> bool:
@@ -136,9 +139,9 @@ class Overlay:
         """
         old = self._place(path)
         exists = old is not None and os.path.exists(old)
-        if path.startswith(_NO_FILES) or self._is_ours(path):
+        if path.startswith(_NO_FILES) or self.is_ours(path):
             return path
-        if old is not None and exists and (self._is_ours(old) or not os.path.isfile(old)):
+        if old is not None and exists and (self.is_ours(old) or not os.path.isfile(old)):
             return old  # a device or a pipe holds no data, and a folder refuses to be opened
         if old is not None and exists and keep and os.path.getsize(old) > LARGEST_COPY:
             raise TraceError(
@@ -153,8 +156,12 @@ class Overlay:
 
     def _new_place(self, path: str) -> str:
         self._require_folder_of(path)
+        return os.path.join(self.empty_folder(), os.path.basename(path))  # savers look at the suffix
+
+    @_on_real_files
+    def empty_folder(self) -> str:
         self._scratch = self._scratch or tempfile.mkdtemp(prefix="shapetrace-")
-        return os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(path))  # savers look at the suffix
+        return tempfile.mkdtemp(dir=self._scratch)
 
     def _require_folder_of(self, path: str) -> None:
         folder = self._place(os.path.dirname(path))
@@ -169,7 +176,7 @@ class Overlay:
     def make(self, path: str, make: Callable[[str], None]) -> None:
         """Make a folder or a pipe."""
         self._require(path, exists=False)
-        if self._is_ours(path):
+        if self.is_ours(path):
             return make(path)
         make(place := self._new_place(path))
         self._places[path] = place
@@ -213,9 +220,10 @@ class Overlay:
     def touch(self, path: str) -> None:
         """Note a change that the traced code is unlikely to look at again, such as one of permissions or times."""
         self._require(path, exists=True)
-        if self.locate(path) == path and not self._is_ours(path):
+        if self.locate(path) == path:
             self.note(path)
 
     def note(self, path: str) -> None:
         """List a path as changed, for a write that was dropped."""
-        self._touched[path] = None
+        if not self.is_ours(path):
+            self._touched[path] = None

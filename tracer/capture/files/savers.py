@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import FunctionType
@@ -14,6 +15,7 @@ from typing import Any, cast
 
 import torch
 
+from shapetrace.capture.files import hdf5
 from shapetrace.capture.files.overlay import Function, Overlay
 from shapetrace.capture.process import table
 from shapetrace.capture.process.intercept import Target
@@ -109,35 +111,72 @@ def _connect(files: Overlay, real: Function, database: Any, *args: Any, **kwargs
     return real(files.writable(files.absolute(name)), *args, **kwargs)
 
 
-def _map_file(files: Overlay, real: Function, path: Any, mode: str = "r") -> Any:
-    return real(
-        files.locate(files.absolute(path)) if mode in ("r", "rb") else files.writable(files.absolute(path)), mode
-    )
+def _at(position: int, keyword: str, place: Callable[[Overlay, str], str]) -> Function:
+    """Make the handler for a function whose path is at this position or keyword. ``place`` gives the real one."""
+
+    def handler(files: Overlay, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        key = position if position in given else keyword
+        if _is_path(given.get(key)) and (new := place(files, path := files.absolute(given[key]))) != path:
+            given[key] = new
+            if "filesystem" in given:
+                given["filesystem"] = None  # pyarrow's may be a remote one
+        return real(*map(given.get, range(len(args))), **{name: given[name] for name in kwargs})
+
+    return handler
 
 
-def _write_image(files: Overlay, real: Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
-    return real(files.writable(files.absolute(filename), keep=False), *args, **kwargs)
+def _new_file(files: Overlay, path: str) -> str:
+    return files.writable(path, keep=False)
 
 
-def _open_hdf5(
-    files: Overlay, real: Function, self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
-) -> None:
-    if _is_path(name):
-        path = files.absolute(name)
-        name = files.locate(path) if mode == "r" else files.writable(path, keep=mode != "w")
-    real(self, name, mode, *args, **kwargs)
+def _new_folder(files: Overlay, path: str) -> str:
+    """Return a folder for files whose names only the library knows. The traced code does not see them."""
+    files.note(path)
+    return files.empty_folder()
+
+
+_writes = partial(_at, place=_new_file)
+_reads = partial(_at, place=Overlay.locate)
+
+
+def _open_arrow(files: Overlay, real: Function, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    path = files.absolute(path)
+    place = files.locate(path) if mode in ("r", "rb") else files.writable(path, keep=mode not in ("w", "wb"))
+    return real(place, mode, *args, **kwargs)
+
+
+def _add_rows(files: Overlay, real: Function, writer: Any, *args: Any, **kwargs: Any) -> None:
+    """Drop the rows for a Parquet file that was open before the trace."""
+    if _is_path(writer.where) and not files.is_ours(path := files.absolute(writer.where)):
+        return files.note(path)
+    real(writer, *args, **kwargs)
 
 
 def _drop_event(files: Overlay, real: Function, writer: Any, *_: Any, **__: Any) -> None:
     """Drop a TensorBoard event. The writer would pass it to its own thread, which may be older than the trace."""
-    files.touch(files.absolute(writer.get_logdir()))
+    files.note(files.absolute(writer.get_logdir()))
 
 
 # By module name, since only the modules that are already imported are patched.
 _HANDLERS: dict[str, dict[str, Function]] = {
     "torch.serialization": {"save": partial(_save, 1, ""), "load": _load},
     "torch.jit": {"RecursiveScriptModule.save": partial(_save, 1, "")},
+    "torch._C": {
+        "PyTorchFileWriter.__init__": _writes(1, "file_name"),
+        "ScriptFunction.save": _writes(1, "filename"),
+        "ScriptModule.save": _writes(1, "filename"),
+    },
+    "torch.autograd.profiler": {"profile.export_chrome_trace": _writes(1, "path")},
+    "torchvision.io.image": {
+        "write_file": partial(_save, 0, ""),
+        "write_png": partial(_save, 1, ""),
+        "write_jpeg": partial(_save, 1, ""),
+    },
     "torch.utils.tensorboard.writer": {"FileWriter.add_event": _drop_event},
+    "tensorboardX.writer": {"FileWriter.add_event": _drop_event},
+    "tokenizers": {"Tokenizer.save": _writes(1, "path")},
+    "tokenizers.models": {"Model.save": _at(1, "folder", _new_folder)},
     "safetensors.torch": {"save_file": partial(_save, 1, ""), "save_model": partial(_save, 1, ""), "load_file": _load},
     "safetensors.numpy": {"save_file": partial(_save, 1, ""), "load_file": _load},
     "numpy": {
@@ -148,9 +187,18 @@ _HANDLERS: dict[str, dict[str, Function]] = {
     },
     "sqlite3": {"connect": _connect},
     "sqlite3.dbapi2": {"connect": _connect},
-    "pyarrow": {"memory_map": _map_file},
-    "cv2": {"imwrite": _write_image},
-    "h5py": {"File.__init__": _open_hdf5},
+    "pyarrow": {"memory_map": _open_arrow, "OSFile": _open_arrow, "output_stream": _writes(0, "source")},
+    "pyarrow.ipc": {f"RecordBatch{kind}Writer.__init__": _writes(1, "sink") for kind in ("File", "Stream")},
+    "pyarrow.csv": {"write_csv": _writes(1, "output_file"), "CSVWriter": _writes(0, "sink")},
+    "pyarrow.feather": {"write_feather": _writes(1, "dest"), "read_table": _reads(0, "source")},
+    "pyarrow.dataset": {"write_dataset": _at(1, "base_dir", _new_folder)},
+    "pyarrow.parquet": {
+        "ParquetWriter.__init__": _writes(1, "where"),
+        "ParquetWriter.write_table": _add_rows,
+        "read_table": _reads(0, "source"),
+    },
+    "cv2": {"imwrite": _writes(0, "filename"), "VideoWriter": _writes(0, "filename"), "imread": _reads(0, "filename")},
+    "h5py": hdf5.HANDLERS,
 }
 
 

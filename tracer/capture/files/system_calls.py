@@ -175,16 +175,16 @@ HANDLERS: dict[tuple[Any, str], Function] = {
     **dict.fromkeys([(builtins, "open"), (io, "open")], _open),
     **{(os, name): handler for names, handler in _OF_OS.items() for name in names.split() if hasattr(os, name)},
 }
-_BY_FUNCTION = {id(_unswitched(getattr(*target))): handler for target, handler in HANDLERS.items()}
 
 
-def other_names(owners: list[Any]) -> dict[tuple[Any, str], Function]:
-    """Return handlers for these modules' own names for the functions, as after ``from os import remove``."""
+def other_names(owners: list[Any], handlers: dict[Any, Function]) -> dict[tuple[Any, str], Function]:
+    """Return the handlers for these modules' own names for builtins, as after ``from os import remove``."""
+    by_function = {id(_unswitched(getattr(*each))): handlers[each] for each in handlers if type(each) is tuple}
     # In Python 3.10, pathlib keeps them in a class.
     owners = [*owners, *map(sys.modules.get, ("tarfile", "bz2")), vars(pathlib).get("_NormalAccessor")]
     return {
-        (owner, name): _BY_FUNCTION[id(_unswitched(value))]
+        (owner, name): by_function[id(_unswitched(value))]
         for owner in filter(None, owners)
         for name, value in list(vars(owner).items())
-        if id(value) in _BY_FUNCTION or (type(value) is Switch and id(_unswitched(value)) in _BY_FUNCTION)
+        if id(value) in by_function or (type(value) is Switch and id(_unswitched(value)) in by_function)
     }

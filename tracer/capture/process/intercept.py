@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, update_wrapper
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from shapetrace.capture.process.changes import Change, replaced
@@ -36,15 +36,26 @@ def intercept(change: Change, target: Target) -> Iterator[None]:
 
 
 class Switch:
-    """Calls this thread's handler, or else the real function. Like a builtin, it does not become a bound method."""
+    """Calls this thread's handler, or else the real function or class. It becomes a bound method where that would."""
 
     def __init__(self, change: Change, target: Target, real: Any) -> None:
         update_wrapper(self, real, updated=())
         self._change, self._target, self._real = change, target, real
+        owner = target[0] if isinstance(target, tuple) else None
+        self._binds = isinstance(owner, type) and hasattr(inspect.getattr_static(*target), "__get__")  # type: ignore[misc]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handler = self._change.state(self._target)
         return self._real(*args, **kwargs) if handler is None else handler(self._real, *args, **kwargs)
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        return MethodType(self, instance) if self._binds and instance is not None else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._real)
 
     # The standard library looks functions up in sets such as ``os.supports_dir_fd``.
     def __hash__(self) -> int:
