@@ -10,7 +10,7 @@ from torch import nn
 
 from shapetrace import load, spec, trace
 from shapetrace.lint.graph import Graph
-from shapetrace.lint.probe import replay
+from shapetrace.lint.probe import limits, replay
 
 X, IDS = spec("batch seq 8"), spec("batch seq", torch.long)
 MASK = spec("batch seq", torch.bool)
@@ -181,8 +181,63 @@ def test_repeated_blocks_run_once_and_an_odd_one_is_not_passed_over():
     with torch.device("meta"):
         model = nn.Sequential(*(Block(8192, bug=index == 20) for index in range(30)))  # 8B parameters
     t = trace(model, spec("batch 8192"))
-    assert list(replay.Replay(Graph(t._recording), t._program).names.values()).count("linear") == 4
+    assert calls_of(t, "linear") == 4
     assert [(each.code, each.module) for each in t.lint(probe=True)] == [("samples-mix", "20")]
+
+
+def calls_of(t, name):
+    return list(replay.Replay(Graph(t._recording), t._program).names.values()).count(name)
+
+
+@pytest.mark.parametrize("bug", [False, True])
+def test_a_block_that_is_used_again_is_a_repeat(bug):
+    t = trace(nn.Sequential(*[Block(8)] * 6, Block(8, bug), *[Block(8)] * 3), spec("batch 8"))
+    assert calls_of(t, "linear") == 2 + 2 * bug
+    assert [each.code for each in t.lint(probe=True)] == ["samples-mix"] * bug
+
+
+def test_the_turns_of_a_recurrence_are_no_repeats():
+    class Unrolled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cells = nn.ModuleList([nn.GRUCell(8, 6)])
+
+        def forward(self, x, mask):
+            h = x.new_zeros(len(x), 6)
+            for step in x.unbind(1):
+                h = self.cells[0](step, h)
+            return h
+
+    assert codes(Unrolled(), (spec("batch 5 8"), spec("batch 5", torch.bool))) == ["padding-leaks"]
+
+
+def test_a_block_that_ends_with_a_write_is_a_repeat():
+    class Written(Block):
+        def forward(self, x):
+            h = super().forward(x)
+            h[:, 1:] += 1
+            return h
+
+    assert calls_of(trace(nn.Sequential(*(Written(8) for _ in range(5))), spec("batch 8")), "linear") == 2
+
+
+def test_large_weights_are_neither_made_nor_cast_whole():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.empty(64, 32768, 16384, dtype=torch.bfloat16, device="meta"))  # 34B
+
+        def forward(self, x):
+            h = torch.bmm(x.expand(64, -1, -1), self.weight.float().mT).mean(0)
+            return F.linear(h - h.mean(0), self.weight[3].float().T)
+
+    assert codes(Experts(), spec("batch 16384")) == ["samples-mix"]
+
+
+def test_a_quiet_model_takes_two_replays(monkeypatch):
+    runs, run = [], replay.Replay.run
+    monkeypatch.setattr(replay.Replay, "run", lambda self, batch: runs.append(batch) or run(self, batch))
+    assert codes(SoftmaxOverOneScore(False), X) == [] and len(runs) == 2
 
 
 def test_findings_show_everywhere_once_probed(tmp_path):
@@ -210,6 +265,8 @@ def test_it_says_what_did_not_run(monkeypatch):
         assert trace(lambda x: x - x.mean(), spec("n 8")).lint(probe=True) == []
     with pytest.warns(UserWarning, match="did not run: mul at .* 2 GiB"):
         trace(lambda x: x * torch.ones(1).expand(1 << 30), spec("batch 1")).lint(probe=True)
-    monkeypatch.setattr(replay, "SECONDS", -1)
+    with pytest.warns(UserWarning, match="did not run: ones at .* 2 GiB"):  # data decides this size
+        trace(lambda x: x + torch.ones(((x > -9).sum() * 10**8).item()).sum(), spec("batch 1")).lint(probe=True)
+    monkeypatch.setattr(limits, "MOST_WORK", 0)
     with pytest.warns(UserWarning, match="did not run: it would take more than"):
         trace(MeanOfTheBatch(True), X).lint(probe=True)

@@ -76,7 +76,10 @@ def main() -> None:
     for name in random.Random(0).sample(sorted(BUILDERS), len(BUILDERS)):  # a run that is cut short is a fair sample
         if options.fresh or name not in results:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
-                results[name] = worker.submit(examine, name, options.probe).result()
+                try:
+                    results[name] = worker.submit(examine, name, options.probe).result()
+                except Exception as error:  # a fault of ours, which must not end the sweep
+                    results[name] = {"findings": [], "notes": [f"CRASHED: {error!r}"], "seconds": 0, "GiB": 0}
             with options.results.open("a") as file:
                 print(json.dumps([name, results[name]]), file=file)
 

@@ -14,10 +14,12 @@ from shapetrace.record.recording import Finding, Probed, Recording
 _PASSES = (
     lambda graph: graph.recording.observed,
     broadcasts.crossed,
+    broadcasts.indexed,
     reshapes.scrambled,
     batch.resized,
     batch.squeezed,
     batch.mixed,
+    batch.lost,
     batch.coincidences,
     claims.untrue,
     weights.unregistered,

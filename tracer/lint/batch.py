@@ -137,6 +137,29 @@ def mixed(graph: Graph) -> Iterator[Finding]:
             )
 
 
+def lost(graph: Graph) -> Iterator[Finding]:
+    """``out[-1]`` or ``mean(0)`` on ``[batch, seq, ...]``, so that the model gives a result for each position."""
+    outputs = [each for node in graph.recording.graph.find_nodes(op="output") for each in node.all_input_nodes]
+    if any(_has_axis(node, batch) for node in outputs for batch in graph.batches):
+        return
+    pairs = {tuple(meta.shape[:2]) for meta in graph.recording.inputs.values() if graph.batches & {*meta.shape[:1]}}
+    for node in outputs:
+        is_learnt = False
+        while (shape := shape_of(node)) and len(shape) > 1 and graph.names[node] and operands(node):
+            (source, before), name = operands(node)[0], graph.names[node]
+            if before[:2] in pairs and before[1:] == shape and source in graph.fed:
+                is_last = name == "getitem" and node.args[1] == -1
+                if is_last or (is_learnt and name in ("getitem", "mean", "sum", "amax")):
+                    yield finding(
+                        "samples-mix",
+                        node,
+                        f"{'indexing' if name == 'getitem' else name} turns {text(before)} into {text(shape)}, so the "
+                        f"results are no longer one for each sample. It was probably meant for axis 1, {shape[0]}.",
+                    )
+                break
+            node, is_learnt = source, is_learnt or name == "linear"
+
+
 def coincidences(graph: Graph) -> Iterator[Finding]:
     """An op that works only since the batch happens to equal another size, which leads no input."""
     recording = graph.recording

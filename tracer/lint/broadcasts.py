@@ -19,6 +19,7 @@ _BROADCASTS = (
     *("min", "max", "minimum", "maximum", "where", "lerp", "addcmul", "addcdiv", "broadcast_tensors"),
     *_LOSSES,
 )
+_READS_PAIRS = ("diag", "diagonal", "trace", "getitem", "gather", "softmax", "log_softmax", "cross_entropy")
 
 
 class _Crossing(NamedTuple):
@@ -49,6 +50,30 @@ def crossed(graph: Graph) -> Iterator[Finding]:
                 node,
                 f"{name} broadcasts {first} with {second} to {text(result)}, which pairs each of "
                 f"the {dim} elements with every other. To pair them one to one, {mend}.",
+            )
+
+
+def indexed(graph: Graph) -> Iterator[Finding]:
+    """``worth[:, action]``, which gives each sample the choice of every other."""
+
+    def doubled(node: fx.Node) -> Dim | None:
+        index, before, after = _index(node), shape_of(node.args[0]) or (), shape_of(node) or ()
+        is_choice = len(index) > 1 and index[0] == slice(None)
+        if is_choice and before[:1] == shape_of(index[1]) and before[0] in graph.batches:
+            return before[0] if before.count(before[0]) == 1 and after.count(before[0]) == 2 else None
+        return None
+
+    for node, batch in graph.distinct(("getitem",), doubled):
+        # Such a table is meant where its diagonal is taken, or where the other samples serve as negatives.
+        if _index(node)[1] in graph.fed and not any(
+            graph.names[each] in _READS_PAIRS for each in graph.while_shaped(node)
+        ):
+            yield finding(
+                "crossed-broadcast",
+                node,
+                f"indexing {text(shape_of(node.args[0]) or ())} with a colon and [{batch}] gives "
+                f"{text(shape_of(node) or ())}, which pairs each sample with the index of every other. "
+                f"To pair them one to one, write arange({batch}) for the colon.",
             )
 
 

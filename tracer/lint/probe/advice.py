@@ -10,8 +10,11 @@ from shapetrace.dims import Dim
 from shapetrace.lint.graph import RESHAPES, Graph, argument, axes_of, shape_of, text
 from shapetrace.lint.probe.replay import Replay
 
-NORMS = ("layer_norm", "group_norm", "instance_norm")
+SOFTMAXES = ("softmax", "log_softmax", "softmin")
+REDUCTIONS = ("mean", "sum", *(f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)))
+_NORMS = ("layer_norm", "group_norm", "instance_norm")
 _TILES = ("repeat", "tile")
+_MOVES = RESHAPES | {"transpose", "permute", "mT", "contiguous", "dropout", "to", "float"}
 
 
 def mend_for_mixing(graph: Graph, replay: Replay, node: fx.Node, batch: Dim) -> str:
@@ -38,18 +41,42 @@ def mend_for_mixing(graph: Graph, replay: Replay, node: fx.Node, batch: Dim) -> 
 
 
 def mend_for_constant(replay: Replay, node: fx.Node, value: torch.Tensor) -> str | None:
-    """Return None where it is constant only at the probe's sizes, or since random weights saturate it."""
+    """Say what was probably meant, if a call looks constant in one replay, and not just at the probe's sizes."""
     shape, name = shape_of(node) or (), replay.names[node]
-    if name in NORMS:
+    if name in _NORMS:
         is_single = name == "layer_norm" and shape[-1] == 1
         is_single |= name == "group_norm" and dims.product(shape[1:]) == argument(node, 1, "num_groups")
         return "It normalizes single numbers; more features were probably meant." if is_single else None
+    if name in REDUCTIONS:
+        norm = _norm_before(replay, node)
+        if norm and value.dim() and value.numel() and (value - value.roll(1, 0)).abs().max() < 1e-4:
+            return f"It runs along the axis that the {norm} before it has normalized; another was probably meant."
+        return None
+    if name in ("argmax", "argmin", "cross_entropy"):
+        scores, axis = shape_of(replay.operands[node][0]) or (), argument(node, 1, "dim") if name[0] == "a" else 1
+        is_single = len(scores) > 1 and type(axis) is int and scores[axis] == 1
+        return (
+            "It chooses among 1 class; a sigmoid, or a score for each class, was probably meant." if is_single else None
+        )
+    if name not in SOFTMAXES:
+        return None
     axis = argument(node, 1, "dim")
     axis = axis if type(axis) is int else int(len(shape) not in (0, 1, 3))
     if not shape or shape[axis] == 1:
         return "It runs along an axis of 1; another dim, or a sigmoid, was probably meant."
     if value.shape[axis] > 1 and torch.equal(value, value.roll(1, axis)):
         return "Its scores are equal along that axis; another dim was probably meant."
+    return None
+
+
+def _norm_before(replay: Replay, node: fx.Node) -> str | None:
+    """Name the softmax or the norm whose result only this call takes, if there is one."""
+    while replay.operands.get(node) and sum("value" not in each.meta for each in replay.operands[node][0].users) == 1:
+        name = replay.names.get(node := replay.operands[node][0], "")
+        if name in (*_NORMS, "softmax", "div", "truediv"):  # a norm that is written out ends in a division
+            return "division" if "div" in name else name
+        if name not in _MOVES:
+            break
     return None
 
 

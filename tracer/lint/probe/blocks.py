@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
 
-from shapetrace.lint.graph import shape_of
+from shapetrace.lint.graph import module_of, shape_of
 from shapetrace.meta import map_leaves
-from shapetrace.record.replay import as_made
+from shapetrace.record.replay import after_writes, as_made
 
 
 def repeats(calls: list[fx.Node]) -> dict[fx.Node, fx.Node]:
@@ -20,11 +21,12 @@ def repeats(calls: list[fx.Node]) -> dict[fx.Node, fx.Node]:
     order = {node: index for index, node in enumerate(calls)}
     stand_ins: dict[fx.Node, fx.Node] = {}
     firsts: dict[Any, list[fx.Node]] = {}
+    shared: dict[str, set[fx.Node]] = {}  # what each module took at its first turn, besides the stream
     for path, block in _blocks(calls):
         inside = {node: index for index, node in enumerate(block)}
         if block[0] in stand_ins:
             continue
-        leaving = [node for node in block if shape_of(node) and not all(user in inside for user in node.users)]
+        leaving = [node for node in block if shape_of(node) and not all(each in inside for each in _readers(node))]
         taken = {as_made(each) for node in block for each in node.all_input_nodes} - inside.keys()
         alike = [
             each for each in taken if leaving and shape_of(each) == shape_of(leaving[-1]) and each.op != "get_attr"
@@ -35,10 +37,22 @@ def repeats(calls: list[fx.Node]) -> dict[fx.Node, fx.Node]:
         parent = path.rpartition(".")[0]
         first = firsts.setdefault((parent, *(_call_text(node, inside, stream) for node in block)), block)
         follows = any(each.rpartition(".")[0] == parent for each in stream.meta.get("nn_module_stack") or ())
-        if first is not block and follows:
+        # A cell that takes another input at each turn is a recurrence, in which each turn counts.
+        others = {each for each in taken if each.op != "get_attr" and shape_of(each)} - {stream}
+        is_recurrence = shared.setdefault(path, others) != others
+        if first is not block and follows and not is_recurrence:
             stand_ins.update(zip(block, first))
             stand_ins[leaving[-1]] = stream
     return stand_ins
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the nodes that take this one's values, and not only its size or its place in the order."""
+    for user in node.users:
+        if user.target is after_writes:
+            yield from _readers(user) if user.args[0] is node else ()
+        elif "value" not in user.meta:
+            yield user
 
 
 def _blocks(calls: list[fx.Node]) -> list[tuple[str, list[fx.Node]]]:
@@ -52,7 +66,20 @@ def _blocks(calls: list[fx.Node]) -> list[tuple[str, list[fx.Node]]]:
         for path, block in running.items():
             blocks += [] if block else [(path, block)]
             block.append(node)
-    return blocks
+    return [(path, turn) for path, block in blocks for turn in _turns(block)]
+
+
+def _turns(block: list[fx.Node]) -> list[list[fx.Node]]:
+    """Split the calls of a module that runs several times in a row."""
+
+    def place(node: fx.Node) -> tuple[Any, ...]:
+        return node.meta.get("source"), node.target, module_of(node)
+
+    start = place(block[0])
+    period = next((at for at in range(1, len(block) // 2 + 1) if place(block[at]) == start), len(block))
+    if len(block) % period or any(place(first) != place(second) for first, second in zip(block, block[period:])):
+        return [block]
+    return [block[at : at + period] for at in range(0, len(block), period)]
 
 
 def _call_text(node: fx.Node, inside: dict[fx.Node, int], stream: fx.Node) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ def whole(tensor: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors differ by more than rounding. A masked score may be any low number, and NaNs are left out."""
+    """Whether two tensors differ by more than rounding. Masked scores are all alike, and so are NaNs."""
     if first.shape != second.shape:
         return True
     if torch.equal(first, second):
@@ -31,6 +31,11 @@ def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.is_complex():
         first, second = first.abs(), second.abs()
     if not first.is_floating_point():
+        return True
+    lowest, scale = torch.minimum(first.min(), second.min()), first.max()
+    if lowest > BLOCKED and (gap := torch.linalg.vector_norm(first - second, torch.inf)).isfinite():
+        return bool(gap > _TOLERANCE * torch.maximum(scale, -first.min()))
+    if not torch.equal(first.isnan(), second.isnan()):
         return True
     if ((torch.minimum(first, second) <= BLOCKED) & (torch.maximum(first, second) > BLOCKED / 2)).any():
         return True
@@ -64,9 +69,9 @@ class Comparison(NamedTuple):
         return differ(first, second)
 
 
-def failing(replay: Replay, comparison: Comparison, judged: Iterable[fx.Node]) -> list[fx.Node]:
+def failing(replay: Replay, comparison: Comparison, judged: Collection[fx.Node]) -> list[fx.Node]:
     """Return those of these nodes that fail the comparison, once the whole pass has run."""
-    first, second = ({node: value for node, value in replay.run(batch) if node in judged} for batch in comparison[:2])
+    first, second = replay.results(comparison.first, judged), replay.results(comparison.second, judged)
     return [node for node in first if comparison.fails(node, first[node], second[node])]
 
 

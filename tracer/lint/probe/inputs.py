@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -19,7 +19,18 @@ from shapetrace.record.program import Program
 
 _MASK = re.compile(r"mask|(?<![a-z])(pad|padding|valid|keep)(?![a-z])", re.IGNORECASE)
 _LENGTHS = re.compile(r"(?<![a-z])(seq)?len(gth)?s?$", re.IGNORECASE)
-_SAMPLES, _LEAST_SIZE, _MOST_TRIES = 3, 7, 2048
+_LEAST_SIZE, _MOST_TRIES = 7, 2048
+# The names that say which value marks a token, and which padding. Others, such as padding_mask, are used both ways.
+_MEANINGS = {r"attention_mask|(?<![a-z])(valid|keep)": (1, 0), "key_padding_mask": (0, 1)}
+_MASKING = (
+    "masked_fill",
+    "where",
+    "mul",
+    "scaled_dot_product_attention",
+    "multi_head_attention_forward",
+    "transformer_encoder_layer_fwd",
+    "native_multi_head_attention",
+)
 _SPECIAL_IDS, _MOST_IDS = 4, 100  # a vocabulary starts with its padding and its marks
 
 
@@ -27,7 +38,7 @@ def example_sizes(graph: Graph) -> dict[str, int]:
     return {name: each.example or 1 for name, each in graph.recording.symbols.items() if each.origin == "input"}
 
 
-def small_sizes(graph: Graph) -> dict[str, int]:
+def small_sizes(graph: Graph, samples: int) -> dict[str, int]:
     """Return small and distinct sizes that keep the guards, and at which no axis has shrunk to 1."""
     sizes = example_sizes(graph)
     axes = {dim for node in graph.names for meta in metas_in(node.meta.get("tensor_meta")) for dim in meta.shape}
@@ -36,7 +47,7 @@ def small_sizes(graph: Graph) -> dict[str, int]:
     batches = set(map(str, graph.batches))
 
     def shrink(names: list[str]) -> bool:
-        least = _SAMPLES if names[0] in batches else _LEAST_SIZE
+        least = samples if names[0] in batches else _LEAST_SIZE
         taken = {size for name, size in sizes.items() if name not in names}
         about = [each for each in known if not dims.free_symbols(each).isdisjoint(names)]
         for value in range(least, min(max(sizes[names[0]], least + len(sizes)), _MOST_TRIES)):
@@ -53,12 +64,14 @@ def small_sizes(graph: Graph) -> dict[str, int]:
 
 
 class Padding(NamedTuple):
-    """An input that tells which positions along ``seq`` are padding: a mask, or each sample's length."""
+    """An input that tells which positions along ``seq`` are padding."""
 
     node: fx.Node
     path: str
     seq: Dim
-    is_mask: bool
+    kind: Literal["mask", "lengths", "ids"]
+    meaning: tuple[int, int] | None = None  # a mask's values for a token and for padding, if its name tells them
+    pad_id: int = 0
 
 
 class Inputs:
@@ -73,6 +86,8 @@ class Inputs:
         self.padded, self._generator = padded, torch.Generator().manual_seed(0)
         self.paths = dict(zip(graph.recording.graph.find_nodes(op="placeholder"), graph.recording.inputs))
         self.paddings = {node: padding for node in self.paths if (padding := self._padding(node))}
+        if not self.paddings:
+            self.paddings = {node: padding for node in self.paths if (padding := self._padded_ids(node))}
 
     def _padding(self, node: fx.Node) -> Padding | None:
         shape, path = shape_of(node) or (), self.paths[node]
@@ -80,12 +95,30 @@ class Inputs:
         if self._batch not in shape:
             return None
         if _MASK.search(path) and len(others) == 1:
-            return Padding(node, path, others[0], True)
+            meaning = next((values for name, values in _MEANINGS.items() if re.search(name, path)), None)
+            return Padding(node, path, others[0], "mask", meaning)
         if _LENGTHS.search(path) and not others and not node.meta["tensor_meta"].dtype.is_floating_point:
             shapes = (shape_of(each) or () for each in self.paths)
             named = {dim for each in shapes if self._batch in each for dim in each if isinstance(dim, Expr)}
             if len(axes := named - {self._batch}) == 1:
-                return Padding(node, path, axes.pop(), False)
+                return Padding(node, path, axes.pop(), "lengths")
+        return None
+
+    def _padded_ids(self, node: fx.Node) -> Padding | None:
+        """Find ids that the model compares with its id for padding, to mask with the result."""
+        graph, shape = self._graph, shape_of(node) or ()
+        others = [dim for dim in shape if dim != self._batch]
+        if len(shape) != 2 or len(others) != 1 or node.meta["tensor_meta"].dtype not in (torch.int64, torch.int32):
+            return None
+        tables = [user for user in node.users if graph.names[user] == "embedding"]
+        for user in node.users if tables else ():
+            value, source = argument(user, 1, "other"), user.meta.get("source")
+            if graph.names[user] not in ("eq", "ne", "gt") or type(value) is not int:
+                continue
+            is_padding = value == argument(tables[0], 2, "padding_idx") or (source and "pad" in source.text.lower())
+            later = graph.onward(user, lambda each: graph.names[each] not in ("cumsum", "sum", "argmax", "embedding"))
+            if (is_padding or value == 0) and any(_masks(graph, each) for each in later):
+                return Padding(node, self.paths[node], others[0], "ids", pad_id=value)
         return None
 
     def draw(self, sizes: Mapping[str, int], turn: int = 0) -> Batch:
@@ -99,7 +132,8 @@ class Inputs:
             full, samples = dims.evaluate(padding.seq, sizes), dims.evaluate(self._batch or 1, sizes)
             # Longest first, as a packed sequence wants them. The last sample is the one that gets redrawn.
             lengths = [max(full - sample - turn % 2 * (sample == samples - 1), 1) for sample in range(samples)]
-            tensors[node] = self.told(padding, sizes, lengths if self.padded else [full] * samples)
+            lengths = lengths if self.padded else [full] * samples
+            tensors[node] = self.told(padding, sizes, lengths, values=padding.meaning or (1, 0))
         return tensors
 
     def told(
@@ -113,10 +147,14 @@ class Inputs:
         """Return the input for samples of these lengths. A mask has these ``values`` for a token and for padding."""
         meta = padding.node.meta["tensor_meta"]
         told = torch.tensor(lengths, device=CPU)
-        if padding.is_mask:
-            told = torch.where(torch.arange(dims.evaluate(padding.seq, sizes), device=CPU) < told[:, None], *values)
-            told = told.flip(1) if left else told
-            told = told.T if meta.shape.index(padding.seq) < meta.shape.index(self._batch) else told
+        if padding.kind != "lengths":
+            real = torch.arange(dims.evaluate(padding.seq, sizes), device=CPU) < told[:, None]
+            real = real.flip(1) if left else real
+            real = real.T if meta.shape.index(padding.seq) < meta.shape.index(self._batch) else real
+            if padding.kind == "ids":
+                ids, pad = self._drawn(padding.node, sizes), padding.pad_id
+                return torch.where(real, ids.masked_fill(ids == pad, int(not pad)), pad).contiguous()
+            told = torch.where(real, *values)
         return told.reshape(_shape(meta.shape, sizes)).to(widened(meta.dtype)).contiguous()
 
     def _drawn(self, node: fx.Node, sizes: Mapping[str, int]) -> torch.Tensor:
@@ -139,15 +177,24 @@ class Inputs:
         return value.random_(_SPECIAL_IDS * (ids > 4 * _SPECIAL_IDS), ids, generator=self._generator)
 
     def _count_of_ids(self, node: fx.Node) -> int:
-        """Return the rows of the smallest table that these integers index, or else 2."""
+        """Return the rows of the smallest table that these integers index, or the fewest classes, or else 2."""
         graph = self._graph
 
         def holds_ids(user: fx.Node) -> bool:
             return any(meta.dtype in (torch.int64, torch.int32) for meta in metas_in(user.meta.get("tensor_meta")))
 
-        users = [user for user in graph.onward(node, holds_ids) if graph.names[user] == "embedding"]
-        rows = [shape[0] for user in users if (shape := shape_of(argument(user, 1, "weight")))]
-        return min([*(each for each in rows if isinstance(each, int)), _MOST_IDS if rows else 2])
+        counts: list[Dim] = []
+        for user in graph.onward(node, holds_ids):
+            if graph.names[user] == "embedding":
+                counts += (shape_of(argument(user, 1, "weight")) or ())[:1]
+            elif graph.names[user] in ("cross_entropy", "nll_loss"):
+                counts += (shape_of(argument(user, 0, "input")) or ())[:2][-1:]
+        return min([*(each for each in counts if isinstance(each, int)), _MOST_IDS if counts else 2])
+
+
+def _masks(graph: Graph, node: fx.Node) -> bool:
+    metas = metas_in(node.meta.get("tensor_meta"))
+    return graph.names[node] in _MASKING and any(meta.dtype.is_floating_point for meta in metas)
 
 
 def _shape(shape: Iterable[Dim], sizes: Mapping[str, int]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import product
@@ -13,7 +14,7 @@ from torch import fx
 from shapetrace import dims
 from shapetrace.dims import Dim, Expr
 from shapetrace.lint.graph import Graph, argument, axes_of, module_of, shape_of
-from shapetrace.lint.probe.advice import NORMS, call_text, mend_for_constant, mend_for_mixing
+from shapetrace.lint.probe.advice import REDUCTIONS, SOFTMAXES, call_text, mend_for_constant, mend_for_mixing
 from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, whole
 from shapetrace.lint.probe.inputs import Inputs, Padding, example_sizes, small_sizes
 from shapetrace.lint.probe.replay import Batch, NotReplayed, OverLimit, Replay
@@ -21,23 +22,25 @@ from shapetrace.meta import TraceError
 from shapetrace.record.program import Program
 from shapetrace.record.recording import Finding
 
-_SOFTMAXES = ("softmax", "log_softmax", "softmin")
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SHUFFLES = ("randperm", "randint", "multinomial")
-_CHANGED = 2  # positions that count as padding, or as the future
+_CHANGED = 2  # positions that count as the future, and the fewest that count as padding
+_TOKENS = 2  # in a padded sample. With few, a zero for the padding shows in a maximum.
+_MUCH_WORK = 10**9  # of one replay. Beyond it, two samples have to do.
 
 
 class Questions:
     """Replays one graph on changed inputs, and judges its results."""
 
-    def __init__(self, graph: Graph, program: Program) -> None:
-        self._graph, self._program, self._replay = graph, program, Replay(graph, program)
+    def __init__(self, graph: Graph, program: Program, work_done: int = 0) -> None:
+        self._graph, self._program, self._replay = graph, program, Replay(graph, program, work_done)
         given = {dim for meta in graph.recording.inputs.values() for dim in meta.shape}
         self._batch: Dim | None = min(graph.batches & given, key=str, default=None)
         outputs = (each for node in graph.recording.graph.find_nodes(op="output") for each in node.all_input_nodes)
         self._outputs = list(dict.fromkeys(map(self._replay.resolved, outputs)))
         self._judged = self._results()
         self._causal: dict[Dim, fx.Node] = {}  # for each axis that is masked so, the first node that shows it
+        self._suspects: dict[fx.Node, str] = {}  # the calls that look constant, each with what was probably meant
         self._unpadded = ""  # why the samples cannot be padded
         self._inputs, self._base = self._first_replay()
 
@@ -81,13 +84,18 @@ class Questions:
     def _first_replay(self) -> tuple[Inputs, Batch]:
         """Return the first kind of inputs that the graph runs on, from the most telling to the plainest."""
         reasons: list[NotReplayed] = []
-        choices = [small := small_sizes(self._graph), example := example_sizes(self._graph)][: 1 + (small != example)]
+        small, example = small_sizes(self._graph, samples=3), example_sizes(self._graph)
+        is_cheap = False
+        with suppress(OverLimit):
+            is_cheap = self._replay.work_at(small) < _MUCH_WORK
+        small = small if is_cheap else small_sizes(self._graph, samples=2)
+        choices = [small, example][: 1 + (small != example)]
         for sizes, tame, padded in product(choices, (False, True), (True, False)):
             inputs = Inputs(self._graph, self._program, self._batch, padded, tame)
             if padded and not inputs.paddings:
                 continue
             try:
-                self._replay.require_room(sizes)
+                self._replay.work_at(sizes)
                 self._inspect(base := inputs.draw(sizes))
                 return inputs, base
             except OverLimit as reason:
@@ -98,16 +106,22 @@ class Questions:
         raise reasons[-1]
 
     def _inspect(self, batch: Batch) -> None:
-        """Replay once, to see that the results are numbers, and to find the axes that have a causal mask."""
+        """Replay once, to see that the results are numbers, and to find causal masks and what looks constant."""
+        results = {}
         for node, value in self._replay.run(batch):
             if not isinstance(value, torch.Tensor):
                 continue
+            if node in self._judged:
+                results[node] = value
+            if mend := mend_for_constant(self._replay, node, value):
+                self._suspects[node] = mend
             if node in self._judged and value.is_floating_point() and value.numel() and not value.isfinite().any():
                 raise NotReplayed("the model's results are not finite on random inputs")
             shape = shape_of(node) or ()
             is_square = len(shape) > 1 and shape[-1] == shape[-2] and value.numel()
             if is_square and self._counts_positions(shape[-1]) and self._is_causal_mask(node, value):
                 self._causal.setdefault(shape[-1], node)
+        self._replay.kept = batch, results
         for node, name in self._replay.names.items():
             if name == _ATTENTIONS[0] and argument(node, 5, "is_causal") is True:
                 seq = (shape_of(argument(node, 1, "key")) or (0, 0))[-2]
@@ -130,10 +144,28 @@ class Questions:
         triangles = (ones.triu(1), ones.triu(2), ones.tril(-1))
         if len(square) < 4:
             return False
+        is_mask = any(self._replay.names.get(each) in _ATTENTIONS for each in node.users)
         if square.is_floating_point():
-            return torch.equal(square == 0, triangles[0]) or any(torch.equal(square <= BLOCKED, x) for x in triangles)
-        is_mask = square.dtype is torch.bool and any(self._replay.names.get(each) in _ATTENTIONS for each in node.users)
+            blocked = square <= BLOCKED
+            if torch.equal(square == 0, triangles[0]) or any(
+                torch.equal(blocked, x) for x in (*triangles, ones.tril())
+            ):
+                return True
+            return is_mask and torch.equal(square, triangles[0].to(square.dtype))  # ones where -inf was meant
+        is_mask &= square.dtype is torch.bool
         return is_mask and any(torch.equal(blocked, x) for blocked in (square, ~square) for x in triangles)
+
+    def _served_by(self, mask: fx.Node) -> list[fx.Node]:
+        """Return the results that a mask is for: all, if it was forgotten, and none, if only the loss takes it."""
+        served = [node for node, earlier in self._judged.items() if mask in earlier]
+        return (
+            served if served or any(mask in self._replay.ancestors(each) for each in self._outputs) else [*self._judged]
+        )
+
+    def _data(self) -> list[fx.Node]:
+        """Return the inputs that are no masks and no lengths."""
+        masks = [node for node, padding in self._inputs.paddings.items() if padding.kind != "ids"]
+        return [node for node in self._base.tensors if node not in masks]
 
     def _changed(self, batch: Batch, dim: Dim, part: Part, nodes: Iterable[fx.Node] | None = None) -> Batch:
         """Return these inputs with a part of each, along ``dim``, drawn afresh."""
@@ -143,6 +175,14 @@ class Questions:
             for axis in axes_of(node, dim):
                 part(tensors[node], axis).copy_(part(fresh[node], axis))
         return batch._replace(tensors=tensors)
+
+    def _rotated(self, batch: Batch, dim: Dim) -> Batch:
+        return batch._replace(tensors={node: _along(each, node, dim, _rolled) for node, each in batch.tensors.items()})
+
+    def _passes(self, comparison: Comparison, judged: list[fx.Node]) -> bool:
+        with suppress(NotReplayed):
+            return not failing(self._replay, comparison, judged)
+        return False
 
     def _failing_if_it_runs(self, comparison: Comparison, judged: list[fx.Node]) -> list[fx.Node] | None:
         """Compare inputs that were moved or cut. A model's own random draws do not follow them, so it then passes."""
@@ -171,13 +211,19 @@ class Questions:
         judged = [node for node, earlier in self._judged.items() if meant.isdisjoint(earlier)]
         others = _span(0, -1)
         redrawn = Comparison(base, self._changed(base, batch, _span(-1, None)), batch, others, others)
-        if judged and (failed := failing(replay, redrawn, judged)):
+        # Most models pass both questions, which one replay can show.
+        both = Comparison(base, self._rotated(redrawn.second, batch), batch, others, _span(1, None))
+        if not judged or self._passes(both, judged):
+            return
+        if not (failed := failing(replay, redrawn, judged)):  # each may take from the first sample instead
+            others = _span(1, None)
+            redrawn = Comparison(base, self._changed(base, batch, _span(0, 1)), batch, others, others)
+        if failed := failed or failing(replay, redrawn, judged):
             node = blame(replay, redrawn, failed[0])
             seen = "when one sample is redrawn, the other samples change too"
             yield self._finding("samples-mix", node, seen, mend_for_mixing(self._graph, replay, node, batch))
-        elif judged:
-            rolled = {node: _along(each, node, batch, _rolled) for node, each in base.tensors.items()}
-            rotated = Comparison(base, base._replace(tensors=rolled), batch, _rolled, whole)
+        else:
+            rotated = Comparison(base, self._rotated(base, batch), batch, _rolled, whole)
             if moved := self._failing_if_it_runs(rotated, judged):
                 node = blame(replay, rotated, moved[0])
                 yield self._finding(
@@ -191,20 +237,17 @@ class Questions:
         if self._inputs.paddings and not self._inputs.padded:
             yield from self._padding_of_another_trace()
             return
-        used = set[fx.Node]().union(*map(self._replay.ancestors, self._outputs))
         for padding in self._inputs.paddings.values():
             if not self._counts_positions(padding.seq) or (isinstance(padding.seq, Expr) and not padding.seq.name):
                 raise NotReplayed(f"the positions of {padding.path} are not one named axis")
-            # A mask that only the loss takes says nothing of the other results.
-            judged = [
-                node for node, earlier in self._judged.items() if padding.node in earlier or padding.node not in used
-            ]
+            judged = self._served_by(padding.node)
             if not judged or dims.evaluate(padding.seq, self._base.sizes) <= _CHANGED:
                 continue
-            # Which side and which value the model means for padding is not known, so it must leak with all.
+            # Which side the model means for padding is not known, nor always which value. It must leak with all.
             is_float = padding.node.meta["tensor_meta"].dtype.is_floating_point  # it may be added to the scores
-            meanings = [(1, 0), (0, 1), (0, 10 * BLOCKED)][: 2 + is_float]
-            ways = list(product((False, True), meanings))[: None if padding.is_mask else 1]
+            meanings = [*([padding.meaning] if padding.meaning else [(1, 0), (0, 1)]), *[(0, 10 * BLOCKED)] * is_float]
+            ways = list(product((False, True), meanings if padding.kind == "mask" else meanings[:1]))
+            ways = ways[:1] if padding.kind == "lengths" else ways
             leaks = []
             for left, values in ways:
                 if not (leak := self._leak(padding, judged, left, values)):
@@ -213,10 +256,12 @@ class Questions:
                 judged = leak[1]
             else:
                 node = blame(self._replay, leaks[0][0], judged[0])
-                name = self._replay.names[node]
-                mend = f"Apply {padding.path} here, so that the padded positions do not count."
-                if name in _SOFTMAXES or name in _ATTENTIONS:
-                    mend = f"Apply {padding.path} to the keys, along the last axis of the scores."
+                mask = padding.path if padding.kind == "mask" else f"the mask of {padding.path}"
+                mend = f"Apply {mask} here, so that the padded positions do not count."
+                if padding.meaning and not self._leak(padding, judged, False, padding.meaning[::-1]):
+                    mend = f"The mask was probably inverted: by its name it is {padding.meaning[0]} for a token."
+                elif self._replay.names[node] in (*SOFTMAXES, *_ATTENTIONS):
+                    mend = f"The scores of the padded keys must be -inf: apply {mask} along their last axis."
                 seen = f"the padding that {padding.path} marks changes the results"
                 yield self._finding("padding-leaks", node, seen, mend)
 
@@ -230,7 +275,7 @@ class Questions:
             recording, program = self._program.with_data({padded.paths[node]: each for node, each in masks.items()})
         except TraceError:
             raise NotReplayed(self._unpadded) from None
-        for found in Questions(Graph(recording), program)._padding():  # noqa: SLF001
+        for found in Questions(Graph(recording), program, self._replay.work_done)._padding():  # noqa: SLF001
             here = (
                 node
                 for node in self._graph.names
@@ -243,30 +288,40 @@ class Questions:
     ) -> tuple[Comparison, list[fx.Node]] | None:
         """Redraw the padding, or else cut it off. Return the comparison that fails, and the results that fail it."""
         seq, sizes, inputs = padding.seq, self._base.sizes, self._inputs
-        length = dims.evaluate(seq, sizes) - _CHANGED
+        full = dims.evaluate(seq, sizes)
+        length = min(full - _CHANGED, _TOKENS)
         told = inputs.told(padding, sizes, [length] * sizes[str(self._batch)], left, values)
         base = self._base._replace(tensors={**self._base.tensors, padding.node: told})
-        real, rest = (_span(-length, None), _span(0, _CHANGED)) if left else (_span(0, length), _span(length, None))
+        real, rest = (_span(-length, None), _span(0, -length)) if left else (_span(0, length), _span(length, None))
         data = [node for node in base.tensors if node not in inputs.paddings]
         redrawn = Comparison(base, self._changed(base, seq, rest, data), seq, real, real, pooled=True)
-        if failed := failing(self._replay, redrawn, judged):
-            return redrawn, failed
-        pooled = [node for node in judged if not axes_of(node, seq)]
-        # Some padding may have to stay, where the trace assumed that there is some.
-        for stays in range(_CHANGED) if pooled and isinstance(seq, Expr) else ():
-            size = length + stays
+        # Two replays start from these inputs.
+        kept, self._replay.kept = self._replay.kept, (base, self._replay.results(base, judged))
+        try:
+            if padding.kind != "ids" and (failed := failing(self._replay, redrawn, judged)):
+                return redrawn, failed
+            return self._shortened(redrawn, judged, length, left) if isinstance(seq, Expr) else None
+        finally:
+            self._replay.kept = kept
+
+    def _shortened(
+        self, padded: Comparison, judged: list[fx.Node], length: int, left: bool
+    ) -> tuple[Comparison, list[fx.Node]] | None:
+        base, seq, sizes = padded.first, padded.dim, padded.first.sizes
+        # Some padding may have to stay, where the trace assumed that there is some or needs a longer sequence.
+        for size in sorted({length, length + 1, sizes[str(seq)] - 1}):
             shorter, part = {**sizes, str(seq): size}, _span(-size, None) if left else _span(0, size)
             cut = {node: _along(each, node, seq, part).contiguous() for node, each in base.tensors.items()}
-            shortened = Comparison(base, Batch(shorter, cut), seq, real, real, pooled=True)
-            if (changed := self._failing_if_it_runs(shortened, pooled)) is not None:
+            shortened = padded._replace(second=Batch(shorter, cut))
+            if (changed := self._failing_if_it_runs(shortened, judged)) is not None:
                 return (shortened, changed) if changed else None
         return None
 
     def _future(self) -> Iterator[Finding]:
         early, late = _span(0, -_CHANGED), _span(-_CHANGED, None)
         for seq, mask in self._causal.items():
-            judged = [node for node, earlier in self._judged.items() if mask in earlier and axes_of(node, seq)]
-            given = [node for node in self._base.tensors if axes_of(node, seq) and node not in self._inputs.paddings]
+            judged = [node for node in self._served_by(mask) if axes_of(node, seq)]
+            given = [node for node in self._data() if axes_of(node, seq)]
             leaks: dict[fx.Node, Comparison] = {}
             # An encoder's input may share the axis, and is meant to be seen whole. So every input must leak.
             for node in given:
@@ -281,7 +336,7 @@ class Questions:
             if result := next((each for each in judged if each in leaks), None):
                 node = blame(self._replay, leaks[result], result)
                 mend = f"It must read only the present and the past along {seq}: mask it, or pad it on the left alone."
-                if self._replay.names[node] in _SOFTMAXES:
+                if self._replay.names[node] in SOFTMAXES:
                     mend = "It must run over the keys, after a mask that blocks all above the diagonal."
                 elif self._replay.names[node] in _ATTENTIONS:
                     mend = "Its mask must block all above the diagonal, and a float mask does that with -inf."
@@ -289,20 +344,22 @@ class Questions:
                 yield self._finding("future-leaks", node, seen, mend)
 
     def _constants(self) -> Iterator[Finding]:
-        replay = self._replay
-        suspects = {node: ops[0] for node, ops in replay.operands.items() if replay.names[node] in _SOFTMAXES + NORMS}
-        if not suspects:
+        replay, scales = self._replay, dict[fx.Node, float]()
+        if not self._suspects:
             return
-        taken, moved = set(suspects.values()), set()
-        for (node, first), (_, second) in zip(replay.run(self._base), replay.run(self._inputs.draw(self._base.sizes))):
+        taken = {replay.operands[node][0] for node in self._suspects}
+        fresh = self._inputs.draw(self._base.sizes)
+        for (node, first), (_, second) in zip(replay.run(self._base), replay.run(fresh)):
             if node in taken and differ(first, second):
-                moved.add(node)
-            source = suspects.get(node)
-            if source is None or not (source in moved or source.op == "placeholder") or differ(first, second):
+                scales[node] = float((first.float() - second.float()).nan_to_num(0, 0, 0).abs().max())
+            source = replay.operands[node][0] if node in self._suspects else None
+            if source is None or not (source in scales or source.op == "placeholder"):
                 continue
-            if mend := mend_for_constant(replay, node, first):
+            # A mean of 0 is all rounding, so it is measured against what its input moved by.
+            is_mean = replay.names[node] in REDUCTIONS
+            if (first - second).abs().max() < 1e-5 * scales.get(source, 1) if is_mean else not differ(first, second):
                 seen = "a result stays the same whatever its input is"
-                yield self._finding("constant-result", node, seen, mend)
+                yield self._finding("constant-result", node, seen, self._suspects[node])
 
     def _finding(self, code: str, node: fx.Node, seen: str, mend: str) -> Finding:
         message = f"{seen}, first at this {call_text(self._replay, node)}. {mend}"

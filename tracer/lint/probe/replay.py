@@ -1,10 +1,10 @@
-"""Run a trace's forward pass on the CPU, node by node, with drawn weights and within limits of time and memory."""
+"""Run a trace's forward pass on the CPU, node by node, with drawn weights and within limits of work and memory."""
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -15,17 +15,16 @@ from torch import fx
 from shapetrace import dims
 from shapetrace.compat import internals
 from shapetrace.lint.graph import Graph, name_of
+from shapetrace.lint.probe import limits
 from shapetrace.lint.probe.blocks import repeats
-from shapetrace.lint.probe.weights import DENSE, SMALL, Weights, widened
-from shapetrace.meta import Real, map_leaves, metas_in, number_at
+from shapetrace.lint.probe.weights import FEATURES, PRODUCTS, Weights, widened
+from shapetrace.meta import Real, map_leaves, number_at
 from shapetrace.record.program import Definition, Expectation, Program
 from shapetrace.record.recheck import is_expected
 from shapetrace.record.replay import TRAINING, as_made, assign_data, call_seeded, on_cpu
 
-SECONDS = 20  # of this thread's CPU time, for all replays
-_MOST_ELEMENTS = 1 << 26  # alive in one replay. Two run side by side.
-_FEATURES = 248  # a product with a large weight computes this many, and repeats them
-_PRODUCTS = {"linear": 1, "matmul": 1, "mm": 1, "bmm": 1, "grouped_mm": 1, "addmm": 2}  # the place of that weight
+_GAINS = ("layer_norm", "group_norm")
+_MANY = 1024
 _CASTS = {"cuda": "cpu", "half": "float", "bfloat16": "float", "pin_memory": "cpu"}
 
 
@@ -48,10 +47,13 @@ class Batch(NamedTuple):
 class Replay:
     """The calls of the forward pass, with those inside leaf modules and without repeated blocks."""
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: Program, work_done: int = 0) -> None:
         self._lineage = lineage = program.lineage
-        self._weights, self._guards = Weights(), graph.recording.guards
-        self._deadline = time.thread_time() + SECONDS
+        self._weights, self._guards = Weights(lineage.storages), graph.recording.guards
+        self.work_done, self._work = work_done, dict[frozenset[Any], int]()  # of one replay, by its sizes
+        self._draws: dict[fx.Node, bool] = {}  # whether a call takes random numbers
+        self._checked: dict[str, Any] = {}  # for a size that data decides: from where on to predict the memory again
+        self.kept: tuple[Batch, dict[fx.Node, Any]] | None = None  # the results that most comparisons start from
         self._gains: dict[fx.Node, float] = {}
         ours = (node for node in lineage.order if lineage.shown(node) in graph.names)
         forward = list(takewhile(lambda node: node.target not in TRAINING, ours))
@@ -62,6 +64,7 @@ class Replay:
         self.calls = [node for node in calls if node not in self._stand_ins]
         self.names = {node: name_of(node.target) for node in self.calls}
         self.operands = {node: [*map(self.resolved, node.all_input_nodes)] for node in self.calls}
+        self._narrowed = {node for node, name in self.names.items() if self._weights.narrowed(node, name)}
         self._last_use = {each: node for node in self.calls for each in (node, *self.operands[node])}
         self._defined: dict[fx.Node, list[tuple[str, Definition]]] = defaultdict(list)
         for name, definition in program.definitions.items():
@@ -91,31 +94,23 @@ class Replay:
             waiting += new
         return found
 
-    def require_room(self, sizes: Mapping[str, int]) -> None:
-        """Refuse sizes at which a replay would take too much memory."""
-
-        def elements(node: fx.Node) -> int:
-            counts = (dims.substitute(meta.numel(), sizes) for meta in metas_in(node.meta.get("tensor_meta")))
-            return sum(count for count in counts if isinstance(count, int))
-
-        def copied(node: fx.Node) -> int:
-            """A kernel may copy a weight whose rows overlap, or one matrix of a stack of them."""
-            storage = self._lineage.storages.get(node)
-            if storage is None or storage.kind in ("activation", "input") or (count := elements(node)) <= DENSE:
-                return 0
-            return count // int(storage.meta.shape[0]) if storage.meta.ndim > 2 else count
-
-        alive: dict[fx.Node, int] = {}
+    def work_at(self, sizes: Mapping[str, Any]) -> int:
+        """Predict the work of one replay, and refuse sizes at which it would take too much memory."""
+        if (key := frozenset(sizes.items())) in self._work:
+            return self._work[key]
+        prediction, storages = limits.Prediction(self._weights, self.names, sizes), self._lineage.storages
+        # A tensor's memory lasts for as long as any view of it is used.
+        ends = {storages.get(each, each): node for node in self.calls for each in (node, *self.operands[node])}
+        alive, freed = 0, defaultdict[fx.Node, int](int)
         for node in self.calls:
-            storage = self._lineage.storages.get(node)
-            is_new = storage is None or storage.node is node
-            alive[node] = elements(node) * is_new
-            copies = sum(map(copied, self.operands[node])) * (is_new and not self._reads_a_part(node))
-            if sum(alive.values()) + copies // 3 > _MOST_ELEMENTS:  # a copy is gone before the other replay moves
-                raise OverLimit(f"{self._described(node)} would take it past its 2 GiB of memory")
-            for each in (node, *self.operands[node]):
-                if self._last_use[each] is node:
-                    alive.pop(each, None)
+            new = prediction.result_bytes(node)
+            alive += new
+            freed[ends[storages.get(node, node)]] += new
+            if alive + prediction.passing_bytes(node) // 2 > limits.MOST_BYTES:  # the other replay waits meanwhile
+                at = ", ".join(f"{name}={size}" for name, size in sizes.items())
+                raise OverLimit(f"{self._described(node)} would take it past its 2 GiB of memory at {at}")
+            alive -= freed[node]
+        return self._work.setdefault(key, sum(map(prediction.work, self.calls)))
 
     def run(self, batch: Batch) -> Iterator[tuple[fx.Node, Any]]:
         """Yield each call with its value. A later call may still change that value in place."""
@@ -131,26 +126,37 @@ class Replay:
             return values[node]
 
         self._require_guards(sizes)
+        work = self.work_at(batch.sizes)
+        if self.work_done + work > limits.MOST_WORK:
+            raise OverLimit("it would take more than its limit of work, which is about 20 seconds")
+        self.work_done += work
         for node in batch.tensors:
             self._check(node, values[node], sizes)
         for index, node in enumerate(self.calls):
-            if time.thread_time() > self._deadline:
-                raise OverLimit(f"it would take more than {SECONDS} seconds")
             try:
                 args, kwargs = map_leaves(_in_float32, fx.map_arg((node.args, node.kwargs), value))
-                with internals.only_modes(None, internals.DispatchMode(partial(_drawn, 2 * index + batch.seed))):
+                # A mode slows each op, so it is only for the calls that the first replay saw draw.
+                watching = internals.DispatchMode(partial(self._run_op, node, 2 * index + batch.seed))
+                with internals.only_modes(None, watching) if self._draws.get(node, True) else nullcontext():
                     values[node] = self._call(node, args, kwargs)
             except NotReplayed:
                 raise
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0].rstrip(".")
                 raise NotReplayed(f"{self._described(node)} fails on random inputs: {cause}") from None
+            self._draws.setdefault(node, False)
             self._check(node, values[node], sizes)
             yield node, values[node]
             for each in (node, *self.operands[node]):
                 if self._last_use[each] is node:
                     values.pop(each, None)
         self._require_guards(sizes)  # with the sizes that data has decided
+
+    def results(self, batch: Batch, nodes: Collection[fx.Node]) -> dict[fx.Node, Any]:
+        """Return the values of these nodes once the whole pass has run."""
+        known = self.kept[1] if self.kept and self.kept[0] is batch else {}
+        pairs = known.items() if known.keys() >= set(nodes) else self.run(batch)
+        return {node: value for node, value in pairs if node in nodes}
 
     def _require_guards(self, sizes: Mapping[str, int]) -> None:
         for guard in self._guards:
@@ -165,36 +171,42 @@ class Replay:
             if node not in self._gains:
                 self._gains[node] = 1 / (float(input.square().mean().sqrt()) or 1)
             return input * self._gains[node]
+        if name in _GAINS and "weight" in kwargs:
+            kwargs["weight"] = None  # gains start at 1, and a mean over the normalized axis is constant then
         if target is assign_data:
             return assign_data(args[0], args[1].clone())
         if isinstance(target, str):
             target = getattr(torch.Tensor, _CASTS.get(target, target))
         kwargs.pop("generator", None)
-        if name in _PRODUCTS and self._reads_a_part(node):
-            at, axis = _PRODUCTS[name], 0 if name == "linear" else -1
+        if node in self._narrowed:
+            at, axis, results_axis = PRODUCTS[name]
             features = args[at].shape[axis]
-            args = [*args[:at], args[at].narrow(axis, 0, min(features, _FEATURES)), *args[at + 1 :]]
-            if name in ("linear", "addmm"):  # leave the bias out
-                target, args, kwargs = (target, args[:2], {}) if name == "linear" else (torch.mm, args[1:], {})
-            return target(*args, **kwargs)[..., torch.arange(features) % _FEATURES].contiguous()
+            args = [*args[:at], self._weights.part(args[at], axis), *args[at + 1 :]]
+            if name == "addmm":  # leave the bias out
+                target, args, kwargs = torch.mm, args[1:], {}
+            elif axis == 0:
+                args[2:3] = [None]
+                kwargs.pop("bias", None)
+            part = target(*args, **kwargs)
+            copies = [part] * (features // FEATURES) + [part.narrow(results_axis, 0, features % FEATURES)]
+            return torch.cat(copies, results_axis)
         return target(*args, **kwargs)
 
-    def _reads_a_part(self, node: fx.Node) -> bool:
-        """Whether a call takes a large weight, of which it needs only some rows or columns."""
-        position = {**_PRODUCTS, "embedding": 1}.get(self.names[node], len(node.args))
-        given = node.args[position] if position < len(node.args) else None
-        storage = self._lineage.storages.get(as_made(given)) if isinstance(given, fx.Node) else None
-        return (
-            storage is not None
-            and storage.kind == "parameter"
-            and storage.meta.ndim > 1
-            and int(storage.meta.numel()) > SMALL
-        )
+    def _run_op(self, node: fx.Node, seed: int, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an ATen op. Dropout keeps everything, inside fused layers too."""
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self._draws[node] = True
+        if op.overloadpacket is torch.ops.aten.bernoulli_:
+            return args[0].fill_(1)
+        return call_seeded(seed, op, args, kwargs)
 
     def _check(self, node: fx.Node, value: Any, sizes: dict[str, Any]) -> None:
         """Learn the sizes that this value decides, and test what the trace assumed of it."""
         for name, definition in self._defined.get(node, ()):
             sizes[name] = definition.take(value)
+            if sizes[name] > self._checked.get(name, _MANY):
+                self._checked[name] = 2 * sizes[name]
+                self.work_at(sizes)
         for each in self._expected.get(node, ()):
             subject = each.subject
             if isinstance(subject, fx.Node):
@@ -213,10 +225,3 @@ class Replay:
 
 def _in_float32(leaf: Any) -> Any:
     return widened(leaf) if isinstance(leaf, torch.dtype) else on_cpu(leaf)
-
-
-def _drawn(seed: int, op: Any, args: Any, kwargs: Any) -> Any:
-    """Run an ATen op. Dropout keeps everything, inside fused layers too."""
-    if op.overloadpacket is torch.ops.aten.bernoulli_:
-        return args[0].fill_(1)
-    return call_seeded(seed, op, args, kwargs)

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
+from torch import fx
 
+from shapetrace.lint.graph import argument, name_of, shape_of
 from shapetrace.meta import CPU, dense_strides
 from shapetrace.record.events import Storage
+from shapetrace.record.replay import as_made
 
 SMALL = 1 << 20  # a weight up to this many elements is scaled for itself, and larger ones share memory
 DENSE = 1 << 25  # beyond this many, the rows of a weight overlap
 _PERIOD, _SCALE, _ROW_STEP = 1_048_573, 0.02, 16
+
+FEATURES = 104  # a product with a wide weight computes this many, and repeats them. Few widths are its multiples.
+_WIDE = 1 << 16  # elements
+# For each product: the place of its weight, and the axis of features in that weight and in the result.
+PRODUCTS = {
+    "linear": (1, 0, -1),
+    **{f"conv{rank}d": (1, 0, -1 - rank) for rank in (1, 2, 3)},
+    **dict.fromkeys(("matmul", "mm", "bmm", "grouped_mm"), (1, -1, -1)),
+    "addmm": (2, -1, -1),
+}
+_CASTS = frozenset(("to", "type_as", "float", "half", "bfloat16", "cuda", "cpu"))
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -24,12 +39,47 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 class Weights:
     """Gives each weight the same random values in every replay, all cut from one stretch of numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, storages: Mapping[fx.Node, Storage]) -> None:
+        self.storages = storages
         self._shared = torch.empty(0, dtype=torch.float32, device=CPU)
 
     @cached_property
     def _numbers(self) -> torch.Tensor:
         return torch.randn(2 * SMALL, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=CPU)
+
+    def behind(self, node: fx.Node) -> Storage | None:
+        """Return the weight that a node is, or is a view or a cast of."""
+        storage = self.storages.get(as_made(node))
+        if storage is not None and storage.kind == "activation":
+            made = storage.node
+            return self.behind(made.all_input_nodes[0]) if made is not None and _keeps_dtype(made) else None
+        return None if storage is None or storage.kind == "input" else storage
+
+    def is_cast(self, node: fx.Node) -> bool:
+        """Whether a call only casts a weight, which in a replay copies nothing."""
+        return _keeps_dtype(node) and self.behind(node) is not None
+
+    def narrowed(self, node: fx.Node, name: str) -> fx.Node | None:
+        """Return the weight of a product that computes only ``FEATURES`` of its features, if this is one."""
+        at, axis, _ = PRODUCTS.get(name, (len(node.args), 0, 0))
+        given = node.args[at] if at < len(node.args) else None
+        if not isinstance(given, fx.Node) or (name.startswith("conv") and argument(node, 6, "groups", 1) != 1):
+            return None
+        storage, shape = self.behind(given), shape_of(given) or ()
+        if storage is None or storage.kind != "parameter" or len(shape) < 2 or type(shape[axis]) is not int:
+            return None
+        # Real values may be a mask, and so may those that the model writes.
+        least = _WIDE if storage.meta.requires_grad and not storage.writers else SMALL
+        return given if int(shape[axis]) > 2 * FEATURES and int(storage.meta.numel()) > least else None
+
+    def part(self, weight: torch.Tensor, axis: int) -> torch.Tensor:
+        """Return ``FEATURES`` features of a weight. No kernel has to copy them, as only whole matrices overlap."""
+        part = weight.narrow(axis, 0, FEATURES)
+        if weight.untyped_storage().nbytes() >= weight.numel() * weight.itemsize:
+            return part
+        stack = part.shape[:-2] if axis else ()
+        strides = [_ROW_STEP] * len(stack) + [int(each) for each in dense_strides(part.shape[len(stack) :])]
+        return self._cut(list(part.shape), strides, int(weight.storage_offset()) % SMALL).to(weight.dtype)
 
     def value(self, storage: Storage) -> torch.Tensor:
         """Return a parameter, a buffer or a constant. It is never the model's own tensor."""
@@ -52,9 +102,21 @@ class Weights:
 
     def _large(self, shape: list[int], start: int) -> torch.Tensor:
         strides = [int(step) for step in dense_strides(shape)]
-        if math.prod(shape) > DENSE and len(shape) > 1:
-            strides[0] = _ROW_STEP
+        for axis in range(len(shape) - 1):
+            if math.prod(shape[axis:]) > DENSE:
+                strides[axis] = _ROW_STEP * (axis + 1)
+        return self._cut(shape, strides, start)
+
+    def _cut(self, shape: list[int], strides: list[int], start: int) -> torch.Tensor:
         end = start + 1 + sum((size - 1) * step for size, step in zip(shape, strides))
         if end > len(self._shared):
             self._shared = (self._numbers[:_PERIOD] * _SCALE).repeat(end // _PERIOD + 1)
         return self._shared.as_strided(shape, strides, start)
+
+
+def _keeps_dtype(node: fx.Node) -> bool:
+    """Whether a call is a cast that does nothing in a replay, where narrow floats are float32 and all is on the CPU."""
+    if node.op != "call_method" or name_of(node.target) not in _CASTS or node.kwargs.keys() & {"copy", "memory_format"}:
+        return False
+    before, after = (each.meta.get("tensor_meta") for each in (node.all_input_nodes[0], node))
+    return before is not None and after is not None and widened(before.dtype) is widened(after.dtype)
