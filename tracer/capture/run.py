@@ -181,4 +181,4 @@ class Run(BaseRun):
     def _close(self) -> None:
         self._parts.close()
         self._optimizers.forget()
-        self.preparer.pairs.clear()
+        self.preparer.release()

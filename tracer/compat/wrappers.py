@@ -29,7 +29,10 @@ def parts_of(wrapper: Any) -> dict[str, torch.Tensor]:
 def innermost(tensor: torch.Tensor) -> torch.Tensor:
     """The first plain tensor inside."""
     while is_wrapper_class(type(tensor)):
-        tensor = next(iter(parts_of(tensor).values()))
+        wrapper: Any = tensor
+        for name in wrapper.__tensor_flatten__()[0]:
+            if isinstance(tensor := getattr(wrapper, name), torch.Tensor):
+                break
     return tensor
 
 

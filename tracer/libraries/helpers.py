@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import linecache
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from types import CodeType
 from typing import Any
 
@@ -32,18 +33,18 @@ class Helpers:
         if "-packages" not in file or package == "__main__" or package in _of_models:
             return False
         if package not in self._packages:
-            self._packages[package] = not any(map(_builds_on_layers, _modules_of(package)))
+            self._packages[package] = not any(map(_builds_on_layers, _modules_of(package, scope)))
             _of_models.update(() if self._packages[package] else (package,))
         return self._packages[package]
 
 
-def _modules_of(package: str) -> Iterator[type]:
-    seen: set[type] = set()
-    for cls in (waiting := [nn.Module]):
-        if str(cls.__module__).partition(".")[0] == package:
-            yield cls
-        waiting += (new := set(type.__subclasses__(cls)) - seen)
-        seen |= new
+def _modules_of(package: str, scope: Mapping[str, Any]) -> Iterator[type]:
+    """Yield the package's module classes. Those in ``scope`` come first, as there may be thousands in all."""
+    near = [each for each in scope.values() if type(each) is type and issubclass(each, nn.Module)]
+    yield from (cls for cls in near if str(cls.__module__).partition(".")[0] == package)
+    level: set[type] = {nn.Module}
+    while level := set(chain.from_iterable(map(type.__subclasses__, level))):
+        yield from [cls for cls in level if str(cls.__module__).partition(".")[0] == package]
 
 
 def _builds_on_layers(cls: type) -> bool:

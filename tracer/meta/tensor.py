@@ -15,6 +15,7 @@ Shape = tuple[Dim, ...]
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
+_NESTS = (tuple, list, dict, slice)
 _NO_QPARAMS: dict[str, Any] = immutable_dict()
 _CHANNELS_LAST = {4: (torch.channels_last, (1, 3, 2, 0)), 5: (torch.channels_last_3d, (1, 4, 3, 2, 0))}
 
@@ -158,20 +159,21 @@ def metas_in(value: Any) -> Iterator[TensorMeta]:
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """A call's arguments or result with ``change`` applied to all but its tuples, lists, dicts and slices."""
     kind = type(value)
-    if kind is TensorMeta:
+    if kind is tuple or kind is list:
+        items = [map_leaves(change, item) if isinstance(item, _NESTS) else change(item) for item in value]
+        return items if kind is list else tuple(items)
+    if kind is TensorMeta or not isinstance(value, _NESTS):
         return change(value)
-    if kind is slice:
+    if isinstance(value, slice):
         return slice(change(value.start), change(value.stop), change(value.step))
-    if isinstance(value, tuple):
-        items = [map_leaves(change, item) for item in value]
-        if hasattr(kind, "_make"):
-            return kind._make(items)
-        return tuple(items) if kind is torch.Size else kind(items)
-    if isinstance(value, list):
-        return [map_leaves(change, item) for item in value]
     if isinstance(value, dict):
         return {key: map_leaves(change, item) for key, item in value.items()}
-    return change(value)
+    items = map_leaves(change, list(value))
+    if isinstance(value, list):
+        return items
+    if hasattr(kind, "_make"):
+        return kind._make(items)
+    return tuple(items) if kind is torch.Size else kind(items)
 
 
 def leaves_of(value: Any) -> list[Any]:

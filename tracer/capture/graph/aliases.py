@@ -184,7 +184,7 @@ class Aliases:
                 known = self._flows.get(id(code)) or self._flows.setdefault(id(code), (code, flow_of(code)))
                 call = _Call(code, parent, known[1])
             if (flow := call.flow) is not None:
-                at = flow.running.get(lasti, 0)
+                at = flow.running[lasti]
                 is_back = at < call.at or (at == call.at and call.latest is None and at in call.made)
                 if is_back and (looping := call.looping_over(at)) is not call and looping is not None:
                     looping.latest = None  # it has called the same functions again
@@ -239,23 +239,23 @@ class Aliases:
     def _sources(self, call: _Call, origins: Origins, path: Keys, index: int) -> Iterator[_Lead | fx.Node]:
         """Follow values one step back."""
         assert call.flow is not None and call.code is not None
-        flow, has_met = call.flow, partial(self._cursor.sources.has_met, call.code)
+        flow, values, has_met = call.flow, call.flow.values, partial(self._cursor.sources.has_met, call.code)
         for origin in origins:
             if isinstance(origin, str):
                 yield from _parameter(call, origin, path)
                 continue
             site, inner = (origin, path) if isinstance(origin, int) else (origin[0], (origin[1], *path))
-            operation = flow.operations[site]
+            operation = values.operations[site]
             if (made := call.before(site, index)) is not None:
                 yield from _returned(made, inner)
-            elif has_met(flow.spans[site]) or (operation.kind in _CALLS and owners[call.code.co_filename] != USER):
+            elif has_met(flow.span(site)) or (operation.kind in _CALLS and owners[call.code.co_filename] != USER):
                 pass  # a tensor that an op or a module gave here is a new one
-            elif len(origins) == 1 or has_met(flow.block(site)):
+            elif len(origins) == 1 or has_met(values.block(site)):
                 yield from _operands(call, operation, inner, index)  # plain Python, as ``skips.pop()`` is
             elif operation.kind not in _CALLS:
                 # This may lie on a branch that was not taken, where no call has shown what it does.
                 for _, each, keys, _ in _operands(call, operation, inner, index):
-                    calls = {at for at in each if isinstance(at, int) and flow.operations[at].kind in _CALLS}
+                    calls = {at for at in each if isinstance(at, int) and values.operations[at].kind in _CALLS}
                     yield call, each - {at for at in calls if at not in call.made}, keys, index
 
 
@@ -286,7 +286,7 @@ def _returned(call: _Call, path: Keys) -> Iterator[_Lead | fx.Node]:
     if call.node is not None:
         yield call.node
     elif call.flow is not None:
-        yield call, call.flow.returned, path, call.count
+        yield call, call.flow.values.returned, path, call.count
     elif call.made.get(0):
         for inner in call.made[0]:
             yield from _returned(inner, path)
@@ -302,7 +302,7 @@ def _parameter(call: _Call, name: str, path: Keys) -> Iterator[_Lead | fx.Node]:
         while call.parent is not None:
             call, index = call.parent, call.index
             if call.code is not None and call.flow is not None and name in call.code.co_cellvars:
-                yield call, call.flow.variables.get(name, frozenset()), path, index
+                yield call, call.flow.values.variables.get(name, frozenset()), path, index
                 break
     elif (at := code.co_varnames.index(name)) >= code.co_argcount + code.co_kwonlyargcount:
         is_item = name == _varargs(code) and path and type(path[0]) is int and path[0] >= 0
@@ -328,7 +328,7 @@ def _passed(
             if earlier.index < index:
                 yield from _returned(earlier, path)
         shift = 2 * (call.code is _HANDLE)
-    elif (operation := call.flow.operations.get(site)) is None:
+    elif (operation := call.flow.values.operations.get(site)) is None:
         return
     elif operation.kind == "star call" and any(_varargs(call.code) in each for each in operation.operands):
         shift = _named_count(call.code)

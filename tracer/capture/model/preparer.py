@@ -104,6 +104,15 @@ class ModulePreparer:
         if (compiled := vars(original).get(modules.COMPILED_CALL, state.get(modules.COMPILED_CALL))) is not None:
             state[modules.COMPILED_CALL] = self._regions.wrapped_like(compiled, getattr(copy, modules.CALL))
 
+    def release(self) -> None:
+        """Break the cycle between each copy and its ``forward``, so that the copy goes without a collection."""
+        for _, copy, _ in self.pairs:
+            scope = vars(copy).get("forward")
+            is_ours = type(scope) is ModuleScope and scope.cursor is self._cursor
+            if is_ours and getattr(scope.__wrapped__, "__func__", None) is type(copy).forward:  # type: ignore[union-attr]
+                del vars(copy)["forward"]
+        self.pairs.clear()
+
     def _kind(self, cls: type) -> tuple[Rule | None, str | None, bool]:
         rule = None
         for base in cls.__mro__:

@@ -168,16 +168,30 @@ def _library_names(start: type | FunctionType) -> tuple[dict[int, Any], dict[int
     ``type``.
     """
     functions = functions_of_class(start) if isinstance(start, type) else functions_from([start], {})
-    installed = [each for each in functions if not is_users_file(each.__code__.co_filename)]
-    named = [each.__globals__.get(name) for each in installed for name in global_names(each.__code__)]
-    if isinstance(start, type):
-        named += [
-            each for base in start.__mro__ if not is_users_module(base.__module__) for each in vars(base).values()
-        ]
-    constants = {id(each): each for each in named if plain_base(type(each)) not in (None, tuple)}
-    return constants, {
-        id(each.__globals__): each.__globals__ for each in installed if "type" in global_names(each.__code__)
-    }
+    constants: dict[int, Any] = {}
+    scopes: dict[int, dict[str, Any]] = {}
+    for function, names in functions.items():
+        code, scope = function.__code__, function.__globals__
+        if is_users_file(code.co_filename):
+            continue
+        # Some of these names are those of attributes, which only the slower ``global_names`` leaves out.
+        for name in names & scope.keys():
+            if _is_constant(value := scope[name]) and id(value) not in constants and name in global_names(code):
+                constants[id(value)] = value
+        if "type" in names and id(scope) not in scopes and "type" in global_names(code):
+            scopes[id(scope)] = scope
+    for base in start.__mro__ if isinstance(start, type) else ():
+        constants |= {} if is_users_module(base.__module__) else _constants_of_class(base)
+    return constants, scopes
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) is not FunctionType and plain_base(type(value)) not in (None, tuple)
+
+
+@lru_cache(maxsize=512)
+def _constants_of_class(cls: type) -> dict[int, Any]:
+    return {id(each): each for each in vars(cls).values() if _is_constant(each)}
 
 
 def used_by_other_threads() -> set[int]:

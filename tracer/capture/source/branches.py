@@ -10,6 +10,7 @@ from torch.nn.modules import container
 
 from shapetrace.capture.source.idioms import in_a_loop, only_reports
 from shapetrace.capture.source.syntax import Syntax, syntax_of
+from shapetrace.compat.code import may_loop
 
 
 def only_makes_contiguous(frame: FrameType) -> bool:
@@ -53,6 +54,8 @@ def _tested_by(syntax: Syntax, node: Any) -> ast.AST | None:
 
 def ends_a_loop(frame: FrameType) -> bool:
     """Return whether the frame is testing if a ``while`` loop goes on. Without source, any loop may be one."""
+    if not may_loop(frame.f_code):
+        return False
     syntax = syntax_of(frame.f_code)
     if syntax is None:
         return in_a_loop(frame)

@@ -20,6 +20,7 @@ import torch
 from shapetrace.capture.frames import OURS, USER, caller, is_torchs, operation_of, owners, running, users_frames
 from shapetrace.capture.source.syntax import NameLookup, Syntax, resolve, scope_of, scope_within, syntax_of
 from shapetrace.compat import internals
+from shapetrace.compat.code import loops
 
 _PRINTERS = (print, pprint.pprint, warnings.warn, internals.traceable_assert)
 _PRINTERS += (logging.debug, logging.info, logging.warning, logging.error, logging.critical, logging.log)  # type: ignore[assignment]
@@ -191,8 +192,7 @@ def _among(value: Any, others: tuple[Any, ...]) -> bool:
 
 def in_a_loop(frame: FrameType) -> bool:
     """Return whether the frame's code jumps back over the instruction that is running."""
-    jumps = (each for each in dis.get_instructions(frame.f_code) if each.opcode in dis.hasjrel + dis.hasjabs)
-    return any(each.argval <= frame.f_lasti <= each.offset for each in jumps)
+    return any(frame.f_lasti in loop for loop in loops(frame.f_code))
 
 
 def side_that_survives() -> bool | None:
