@@ -11,6 +11,7 @@ from shapetrace.capture.calls.cache import CallCache
 from shapetrace.capture.calls.engine import Engine
 from shapetrace.capture.calls.forward_engine import ForwardEngine
 from shapetrace.capture.calls.functions import CustomFunctions
+from shapetrace.capture.calls.held import Repeatable
 from shapetrace.capture.calls.isolated import IsolatedCalls
 from shapetrace.capture.calls.lowering import Lowering
 from shapetrace.capture.calls.patched import PatchedCalls
@@ -98,7 +99,9 @@ def assemble(settings: RunSettings, saved: SavedObjects) -> Parts:
     call_cache = CallCache(rules, stand_ins, tensor_table)
     lowering: Lowering = Lowering(cursor, size_env, tensor_table, evaluator, rules, lambda: router)
     isolated = IsolatedCalls(stand_ins, tensor_table, results, lowering)
-    functions = CustomFunctions(builder, recorder, wanted=not on_mesh)
+    functions = CustomFunctions(
+        cursor, builder, recorder, lambda: Repeatable(tensor_table, opaque.originals), not on_mesh
+    )
     engine: Engine
     if uses_autograd:
         tape = Tape(cursor, stand_ins, tensor_table, settings)
@@ -106,7 +109,7 @@ def assemble(settings: RunSettings, saved: SavedObjects) -> Parts:
         engine = AutogradEngine(cursor, size_env, builder, recorder, results, lowering, tape, backward, settings)
     else:
         engine = ForwardEngine(cursor, recorder, results, lowering, isolated)
-    opaque = PatchedCalls(cursor, call_cache, recorder, results, functions, engine, regions)
+    opaque: PatchedCalls = PatchedCalls(cursor, call_cache, recorder, results, functions, engine, regions)
     aten = AtenLevel(cursor, call_cache, checkpoint_values, engine, RunForSubstitutes(opaque))
     between_ranks = (lambda *call: collectives(*call)) if on_mesh else None
     router: Router = Router(
@@ -122,7 +125,7 @@ def assemble(settings: RunSettings, saved: SavedObjects) -> Parts:
         lambda: specials,
         between_ranks,
     )
-    attributes = Attributes(cursor, tensor_table, weights, recorder, results, lowering, engine, router.route)
+    attributes = Attributes(cursor, tensor_table, weights, recorder, results, lowering, engine, functions, router.route)
     specials = Specials(
         TensorQueries(cursor, tensor_table, evaluator, lowering, router.route),
         attributes,

@@ -140,6 +140,7 @@ class RecordingBuilder:
             definitions=parts.evaluator.definitions,
             expectations=parts.evaluator.expectations,
             applied=parts.functions.applied,
+            hooked=parts.functions.hooked,
             named=parts.tensor_table.named,
             grad=grad,
             uses_autograd=parts.engine.used_by_model,

@@ -29,6 +29,7 @@ push_function_mode = _C._push_on_torch_function_stack
 pop_function_mode = _C._pop_torch_function_stack
 any_autocast = _C._is_any_autocast_enabled
 transforms_active = _C._are_functorch_transforms_active
+set_grad_enabled = _C._set_grad_enabled
 forward_grad_enabled = _C._is_fwd_grad_enabled
 next_autograd_number = _C._autograd._get_sequence_nr
 swap_impls = _C._swap_tensor_impl
@@ -215,7 +216,7 @@ def functions_named(owner: Any, names: str) -> list[Any]:
 # Private functions that a function mode sees, and that need no answer of ours.
 HARMLESS = functions_named(
     torch,
-    "Tensor._is_view _is_functional_tensor _C._set_grad_enabled _C._set_multithreading_enabled "
+    "Tensor._is_view _is_functional_tensor _C._set_multithreading_enabled "
     "_C._set_view_replay_enabled _C._nn._parse_to ops.profiler._record_function_enter_new "
     "ops.profiler._record_function_exit ops.profiler._record_function_exit._RecordFunction",
 )
@@ -225,9 +226,9 @@ def op_of(definition: torch.library.CustomOpDef) -> Any:
     return definition._opoverload
 
 
-def function_of(tensor: torch.Tensor) -> type[torch.autograd.Function] | None:
-    """The custom Function that made this tensor."""
-    return getattr(tensor.grad_fn, "_forward_cls", None)
+def function_of(context: Any) -> type[torch.autograd.Function] | None:
+    """The custom Function that this ``ctx`` or ``grad_fn`` belongs to."""
+    return getattr(context, "_forward_cls", None)
 
 
 def argument_names(op: Any) -> list[str]:

@@ -16,7 +16,7 @@ from torch import fx, nn
 from shapetrace.dims import Condition
 from shapetrace.meta import Real
 from shapetrace.record.arithmetic import Axes
-from shapetrace.record.recording import Place, Recording, Symbol
+from shapetrace.record.recording import Modes, Place, Recording, Source, Symbol
 from shapetrace.record.replay import Lineage, Plan
 
 
@@ -97,13 +97,25 @@ class Definition(NamedTuple):
 
 @dataclass
 class Applied:
-    """One call of an ``autograd.Function``, by its range of nodes. ``args`` is None where no graph can hold them."""
+    """One call of an ``autograd.Function``, by its range of nodes."""
 
-    args: tuple[Any, ...] | None
-    start: int
+    inputs: list[fx.Node]  # the tensors among its arguments
+    modes: Modes
+    source: Source | None
+    function: type[torch.autograd.Function] | None
+    args: tuple[Any, ...] | None = None  # None where no graph can hold them
+    start: int = 0
     end: int = 0
-    function: type[torch.autograd.Function] | None = None
     outputs: dict[fx.Node, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Hooked:
+    """A hook that the model registered on a tensor."""
+
+    node: fx.Node
+    source: Source | None
+    hook: Callable[..., Any] | None = None  # None where it holds something that only the trace has
 
 
 @dataclass
@@ -117,6 +129,7 @@ class Program:
     definitions: dict[str, Definition]
     expectations: list[Expectation]
     applied: list[Applied]
+    hooked: list[Hooked]
     named: dict[str, torch.Tensor | nn.Module]  # what each get_attr and call_module node names
     grad: bool  # the grad mode of the caller
     uses_autograd: bool  # whether the model's own code does

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import keyword
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-import torch.utils.checkpoint
 from torch import fx, nn
 
 from shapetrace import dims
@@ -17,11 +15,12 @@ from shapetrace.compat.graphs import importable_name
 from shapetrace.meta import Real, TraceError, map_leaves, target_name
 from shapetrace.record.arithmetic import SizeNodes
 from shapetrace.record.copying import is_atom, walk
-from shapetrace.record.program import Applied, Expectation, Program, Slot
+from shapetrace.record.program import Applied, Expectation, Hooked, Program, Slot
 from shapetrace.record.recording import Modes, Recording
 from shapetrace.record.replay import Lineage, after_writes, as_made
 from shapetrace.record.specialise import meta_changer
 from shapetrace.runnable.boundary import InputCheck, Outputs
+from shapetrace.runnable.gradients import Refusal, add_hook, custom_functions, refuse_backward
 from shapetrace.runnable.graph_module import INPUTS, ModelSignature, TracedModule
 from shapetrace.runnable.wrappers import Constant, Expect, Function, Keep, output_of, plain_tensor
 
@@ -63,6 +62,9 @@ class _Copy:
         interface = program.interface
         returned = [each for _, each in walk((interface.output, interface.changed_inputs)) if type(each) is Slot]
         self._object_paths = list({*interface.changed_inputs, *(each.path for each in returned if each.path)})
+        self._hooked: dict[fx.Node, list[Hooked]] = {}
+        for hooked in program.hooked:
+            self._hooked.setdefault(hooked.node, []).append(hooked)
         self.graph = fx.Graph()
         self.helpers: dict[str, nn.Module] = {}
 
@@ -117,7 +119,7 @@ class _Copy:
 
     def add_calls(self) -> None:
         program, lineage = self._program, self._program.lineage
-        replaced, recomputed = _custom_functions(self._recording.graph, program)
+        replaced, recomputed, refused = custom_functions(self._recording.graph, program)
         due: dict[fx.Node, list[Expectation]] = {}
         for expectation in program.expectations:
             due.setdefault(lineage.shown(expectation.after), []).append(expectation)
@@ -127,6 +129,7 @@ class _Copy:
                 inside.append(node)
                 if replaced[node].end == lineage.order[node] + 1:
                     self._apply(replaced[node], inside, not kept.isdisjoint(inside))
+                    self._add_hooks(inside)
                     inside = []
                 continue
             if node.target is after_writes:
@@ -135,6 +138,9 @@ class _Copy:
                 self._add_call(node, node in recomputed)
                 if node in kept:
                     self._keep(self._nodes[node])
+                if node in refused:
+                    self._refuse_backward(node, refused[node])
+            self._add_hooks([node])
             for expectation in due.get(node, ()):
                 self._add_check(expectation)
 
@@ -170,12 +176,26 @@ class _Copy:
     def _apply(self, applied: Applied, inside: list[fx.Node], writes: bool) -> None:
         assert applied.function is not None
         args = fx.node.map_aggregate(applied.args, self._argument)
-        call = self._add("call_function", applied.function.apply, args, applied.function.__name__)  # type: ignore[arg-type]
+        target = self._function(applied.function.apply, applied.modes if any(applied.modes[1:]) else None)
+        call = self._add("call_module", target, args, applied.function.__name__)  # type: ignore[arg-type]
         self._applies.update(dict.fromkeys(inside, call))
         if writes:
             self._keep(call)
         for node, index in applied.outputs.items():
             self._nodes[node] = self._add("call_function", output_of, (call, index), "output_of")
+
+    def _refuse_backward(self, node: fx.Node, applied: Applied) -> None:
+        name = getattr(applied.function, "__name__", "a Function or a module's hook")
+        refusal = self._argument(Refusal(f"the backward of {name}", applied.source))
+        inputs = [self._nodes[each] for each in applied.inputs if each in self._nodes]
+        self._nodes[node] = self._add(
+            "call_function", refuse_backward, (refusal, self._nodes[node], *inputs), "refused"
+        )
+
+    def _add_hooks(self, nodes: list[fx.Node]) -> None:
+        for hooked in (each for node in nodes if node in self._nodes for each in self._hooked.get(node, ())):
+            hook = self._argument(hooked.hook or Refusal("the hook that is registered", hooked.source))
+            self._keep(self._add("call_function", add_hook, (self._nodes[hooked.node], hook), "hook"))
 
     def _add_check(self, expectation: Expectation) -> None:
         subject, symbols = expectation.subject, self._program.symbols
@@ -230,30 +250,3 @@ def _lasting_writes(lineage: Lineage) -> set[fx.Node]:
         for writer in storage.writers
         if writer is not None and (storage.kind != "activation" or not lineage.shown(writer).users)
     }
-
-
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
-    """List the calls that take a node's value as an argument."""
-    for user in node.users:
-        if user.target is not after_writes:
-            yield user
-        elif as_made(user) is node:
-            yield from user.users
-
-
-def _custom_functions(graph: fx.Graph, program: Program) -> tuple[dict[fx.Node, Applied], set[fx.Node]]:
-    """The nodes that a call of their Function replaces, and those of reentrant checkpoints, which need no Function."""
-    order = list(program.lineage.order)
-    leaving = set(program.interface.results)
-    replaced: dict[fx.Node, Applied] = {}
-    recomputed: set[fx.Node] = set()
-    for applied in program.applied:
-        inside = {node for node in order[applied.start : applied.end] if node.graph is graph}
-        if applied.function is torch.utils.checkpoint.CheckpointFunction:
-            recomputed |= inside
-        elif applied.function is not None and applied.args is not None and order[applied.end - 1] in inside:
-            inside = {node for node in inside if node.op != "get_attr" and "value" not in node.meta}
-            used = {node for node in inside if node in leaving or not inside.issuperset(_readers(node))}
-            if used <= applied.outputs.keys() <= inside and order[applied.end - 1] in inside:
-                replaced.update(dict.fromkeys(inside, applied))
-    return replaced, recomputed

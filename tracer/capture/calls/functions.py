@@ -1,6 +1,7 @@
-"""Find the nodes that a custom ``autograd.Function`` made, so that ``Trace.module`` can keep its backward.
+"""Find the nodes that a custom ``autograd.Function`` made, and the hooks that the model put on its tensors.
 
-No torch mode sees ``Function.apply``. Its ``forward`` is recognized by running with forward-mode autograd off.
+With these ``Trace.module`` gives the model's gradients. No torch mode sees ``Function.apply``. Its ``forward`` is
+recognized by running with forward-mode autograd off.
 """
 
 from __future__ import annotations
@@ -8,30 +9,41 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
 
 from shapetrace.capture import frames
+from shapetrace.capture.calls.held import Repeatable, Unrepeatable
+from shapetrace.capture.cursor import Cursor
 from shapetrace.capture.graph.builder import Builder
 from shapetrace.capture.graph.recorder import Recorder
-from shapetrace.capture.tensors.standin import stand_ins
+from shapetrace.capture.tensors.standin import StandIn, stand_ins
 from shapetrace.compat import internals
-from shapetrace.meta.tensor import leaves_of
+from shapetrace.meta import map_leaves
 from shapetrace.record.copying import is_atom, is_leaf
-from shapetrace.record.program import Applied
+from shapetrace.record.modes import current_modes
+from shapetrace.record.program import Applied, Hooked
 
 
 class CustomFunctions:
-    """Lists each call of a custom Function with the range of nodes that it made."""
+    """Lists each call of a custom Function with the range of nodes that it made, and each hook."""
 
-    def __init__(self, builder: Builder, recorder: Recorder, wanted: bool) -> None:
-        self._builder, self._recorder = builder, recorder
+    def __init__(
+        self, cursor: Cursor, builder: Builder, recorder: Recorder, repeatable: Callable[[], Repeatable], wanted: bool
+    ) -> None:
+        self._cursor, self._builder, self._recorder, self._repeatable = cursor, builder, recorder, repeatable
         self.applied: list[Applied] = []
+        self.hooked: list[Hooked] = []
         self._wanted = wanted  # false for a trace that offers no runnable module
         self.open = False
         self._frame_id = 0  # of the forward that is running; the frame itself would keep its tensors alive
+        self._context: weakref.ref[Any] | None = None
+        self._grad = True  # false in the model's own ``no_grad`` block, which a forward cannot tell from its own
         self._made: list[weakref.ref[Any]] = []
         self._forwards: set[CodeType] | None = None
 
@@ -39,26 +51,35 @@ class CustomFunctions:
         """Make a call, and record whether a Function's ``forward`` has begun or ended since the last one."""
         if not self._wanted:
             return call(func, args, kwargs)
-        frame = None if internals.forward_grad_enabled() else self._outermost_forward()
+        in_apply = not internals.forward_grad_enabled()
+        frame = self._outermost_forward() if in_apply else None
         # A new frame may have the old one's address, but results get a ``grad_fn`` only when ``apply`` returns.
-        if self.open and (id(frame) != self._frame_id or self._results()):
+        if self.open and (id(frame) != self._frame_id or self._results() or (self._context and not self._context())):
             self.close()
         if frame is not None and not self.open:
-            self._open(frame)
+            self._open(frame, frames.positional_arguments(frame))
+        elif frame is None and in_apply and func is torch.Tensor.view_as and not torch.is_inference_mode_enabled():
+            self._open(None, [args[0]])  # ``apply`` makes a view of an input that ``forward`` has returned
         result = call(func, args, kwargs)
         if self.open:
             # One that has a ``grad_fn`` already is an input, which the call has handed back.
             self._made += [weakref.ref(each) for each in stand_ins(result) if each.grad_fn is None]
         return result
 
-    def _open(self, frame: FrameType) -> None:
-        args = frames.positional_arguments(frame)
-        args = args[bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx) :]
-        nodes = None
-        if all(is_leaf(each) or is_atom(each) for each in leaves_of(args)):
-            nodes, _ = self._builder.aliases.in_call(tuple(map(self._recorder.argument, args)), {}, frame.f_back)
-        self.applied.append(Applied(nodes, self._builder.count))
-        self.open, self._frame_id = True, id(frame)
+    def _open(self, frame: FrameType | None, args: list[Any]) -> None:
+        context = args.pop(0) if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else None
+        modes = current_modes()._replace(grad=self._grad and not torch.is_inference_mode_enabled())
+        inputs = [self._recorder.argument(each) for each in args if isinstance(each, StandIn)]
+        applied = Applied(inputs, modes, self._cursor.sources.here(), internals.function_of(context))
+        if frame is not None and applied.function is not CheckpointFunction:
+            with suppress(Unrepeatable):
+                convert, argument = self._repeatable().copy, self._recorder.argument
+                nodes = map_leaves(lambda each: (argument if is_leaf(each) or is_atom(each) else convert)(each), args)
+                applied.args, _ = self._builder.aliases.in_call(tuple(nodes), {}, frame.f_back)
+        applied.start = self._builder.count
+        self.applied.append(applied)
+        self.open, self._frame_id = True, id(frame) if frame else 0
+        self._context = None if context is None else weakref.ref(context)
 
     def _results(self) -> list[Any]:
         return [tensor for each in self._made if (tensor := each()) is not None and tensor.grad_fn is not None]
@@ -69,15 +90,37 @@ class CustomFunctions:
             applied.end = self._builder.count
             order, further = self._builder.lineage.order, self._builder.aliases.further
             for tensor in self._results():
-                applied.function = internals.function_of(tensor)
+                applied.function = internals.function_of(tensor.grad_fn)
                 for node in (tensor._node, *further.get(tensor._node, ())):
                     if order[node] >= applied.start:
                         applied.outputs[node] = tensor.output_nr
             self.open, self._made = False, []
 
+    def grad_mode_set(self, enabled: bool) -> None:
+        if internals.forward_grad_enabled() and not self._cursor.inside:
+            self._grad = enabled
+
+    def hook_added(self, tensor: StandIn, hook: Callable[..., Any], handle: RemovableHandle) -> None:
+        """List a hook until it is removed. One on a weight outlasts the call, and so is no part of it."""
+        if not self._wanted or self._cursor.inside or tensor._node is None or tensor._node.op == "get_attr":
+            return
+        hooked, listed = Hooked(tensor._node, self._cursor.sources.here()), self.hooked
+        with suppress(Unrepeatable):
+            hooked.hook = self._repeatable().copy(hook)
+        listed.append(hooked)
+        twin = object.__new__(RemovableHandle)  # the handle itself would make a cycle
+        vars(twin).update(vars(handle))
+
+        def remove() -> None:
+            if hooked in listed:
+                listed.remove(hooked)
+            twin.remove()
+
+        vars(handle)["remove"] = remove
+
     def start_again(self) -> None:
         self.close()
-        self.applied = []
+        self.applied, self.hooked = [], []
 
     def _outermost_forward(self) -> FrameType | None:
         if self._forwards is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shapetrace.capture.calls.engine import Args, Engine, Kwargs
+from shapetrace.capture.calls.functions import CustomFunctions
 from shapetrace.capture.calls.lowering import Lowering
 from shapetrace.capture.calls.results import Results
 from shapetrace.capture.calls.specials.table import ATTRIBUTES, Route, special
@@ -44,10 +45,12 @@ class Attributes:
         results: Results,
         lowering: Lowering,
         engine: Engine,
+        functions: CustomFunctions,
         route: Route,
     ) -> None:
         self._cursor, self._tensor_table, self._recorder, self._results = cursor, tensor_table, recorder, results
         self._weights, self._lowering, self._engine, self._route = weights, lowering, engine, route
+        self._functions = functions
 
     @_handles(torch.autograd.grad, torch.autograd.backward, Tensor.backward)
     def _run_autograd(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -64,6 +67,20 @@ class Attributes:
             if result is not None:
                 self._results.name(node, tensor._whole_meta, [tensor])
         return None if result is None else args[0]
+
+    @_handles(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+    def _add_hook(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if internals.is_transformed(args[0]):
+            return func(*args, **kwargs)
+        handle = func(tensor := self._tensor_table.stand_in_for(args[0]), *args[1:], **kwargs)
+        if func is Tensor.register_hook:
+            self._functions.hook_added(tensor, (*args, *kwargs.values())[1], handle)
+        return handle
+
+    @_handles(internals.set_grad_enabled)
+    def _set_grad_mode(self, func: Any, args: Args, kwargs: Kwargs) -> None:
+        self._functions.grad_mode_set(*args)
+        func(*args)
 
     @_handles(Tensor.pin_memory)
     def _pin(self, func: Any, args: Args, kwargs: Kwargs) -> Any:

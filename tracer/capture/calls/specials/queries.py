@@ -41,7 +41,7 @@ class TensorQueries:
 
     @_handles(
         *functions_named(Tensor, "is_floating_point is_complex is_signed is_conj is_neg is_inference element_size"),
-        *functions_named(Tensor, "is_shared register_hook register_post_accumulate_grad_hook has_names"),
+        *functions_named(Tensor, "is_shared has_names"),
         *functions_named(Tensor, "__dir__ __hash__ requires_grad.__get__"),
         *functions_named(torch, "is_floating_point is_complex is_signed is_conj is_neg is_inference can_cast device"),
         *functions_named(torch, "promote_types sym_int sym_float sym_max sym_min sym_not sym_ite sym_sum"),
