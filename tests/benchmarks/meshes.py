@@ -1,4 +1,4 @@
-"""Time a training step on a mesh, with its cost: Llama 3 70B on 8 x 8, and 8B beside torch's ``FSDPMemTracker``.
+"""Time a training step on a mesh, with its cost: Llama 3 8B beside torch's ``FSDPMemTracker``, and 70B beside 8B.
 
 python tests/benchmarks/meshes.py
 """
@@ -60,7 +60,9 @@ def main() -> None:
     small, large = on_meta(LLAMA_8B), on_meta(LLAMA_70B)
     mine, theirs = (in_a_fork(prepare, small, TOKENS) for prepare in (ours({"fsdp": 8}), tracker))
     print(f"Llama 3 8B on 8 ranks: {mine:.1f} s, FSDPMemTracker {theirs:.1f} s, ratio {theirs / mine:.1f}")
-    print(f"Llama 3 70B on 8 x 8 H100s: {in_a_fork(ours({'fsdp': 8, 'tp': 8}, gpu='H100'), large, TOKENS):.1f} s")
+    on_64 = ours({"fsdp": 8, "tp": 8}, gpu="H100")
+    few, many = map(min, zip(*([in_a_fork(on_64, model, TOKENS) for model in (small, large)] for _ in range(3))))
+    print(f"On 8 x 8 H100s: Llama 3 8B {few:.1f} s, 70B {many:.1f} s, ratio {many / few:.2f}")
 
 
 if __name__ == "__main__":

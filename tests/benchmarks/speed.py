@@ -1,6 +1,7 @@
 """Time a first trace beside its peers, in one run.
 
     python tests/benchmarks/speed.py            # against torch.export, MemTracker and make_fx
+    python tests/benchmarks/speed.py --bound    # also with each model's repeated blocks taken out, for us alone
     python tests/benchmarks/speed.py --peers    # also against the tools that know one size only
 
 Imports are warm and caches cold: every measurement is the first of its model, in a fork of a process that has only
@@ -25,6 +26,7 @@ import torch
 from models import IMAGE, MODELS, TOKENS, dynamic_dims, llama, on_meta, specs, tensors
 from rich.console import Console
 from rich.table import Table
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -39,6 +41,20 @@ def ours(model: Any, inputs: dict[str, str], **options: Any) -> Callable[[], Any
 
 def printed(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
     return lambda: str(trace(model, specs(inputs)))
+
+
+def without_repeats(prepare: Any) -> Any:
+    """Drop each block that is built like an earlier one of its list. No skipping of blocks could save more."""
+
+    def on_fewer(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
+        for blocks in [each for each in model.modules() if isinstance(each, (nn.Sequential, nn.ModuleList))]:
+            built = {name: repr(each) for name, each in blocks.named_children() if list(each.children())}
+            for at, (name, text) in enumerate(built.items()):
+                if text in list(built.values())[:at]:
+                    delattr(blocks, name)
+        return prepare(model, inputs)
+
+    return on_fewer
 
 
 def step_peak(model: Any, inputs: dict[str, str]) -> Callable[[], Any]:
@@ -175,6 +191,7 @@ def compare(title: str, models: dict[str, Any], tools: dict[str, Any], repeats: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", action="store_true", help="needs the bench extra")
+    parser.add_argument("--bound", action="store_true")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=["forward", "backward", "step"])
     parser.add_argument("--torchlens", help=argparse.SUPPRESS)
@@ -186,9 +203,11 @@ def main() -> None:
         return print(seconds(peers()["torchlens"], on_meta(build), inputs))
     warm_up(printed)
     warm_up(export)  # the other tools warm up in their forks: autograd does not survive one
-    tools = {"trace": ours, "printed": printed, "torch.export": export, **(peers() if options.peers else {})}
+    own = {"trace": ours, "printed": printed}
+    own |= {f"{name}, no repeats": without_repeats(each) for name, each in own.items() if options.bound}
+    tools = {**own, "torch.export": export, **(peers() if options.peers else {})}
     if options.only in (None, "forward"):
-        compare("First trace", MODELS, tools, options.repeats, own=2)
+        compare("First trace", MODELS, tools, options.repeats, own=len(own))
     if options.only in (None, "step"):
         tools = {"shapetrace": step_peak, "MemTracker": mem_tracker}
         compare("A step with AdamW, and its peak", {"Llama-7B": MODELS["Llama-7B"]}, tools, options.repeats)
