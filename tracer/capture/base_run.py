@@ -5,13 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from shapetrace.capture.calls.engine import NeedsAutograd, NeedsWrappers
-from shapetrace.capture.calls.explain import explain_escape
-from shapetrace.capture.cursor import take_origin
+from shapetrace.capture.calls.engine import NeedsWrappers
 from shapetrace.capture.model.annotated import AnnotatedFunctions
 from shapetrace.capture.model.einx import einx_handlers
 from shapetrace.capture.model.hooks import Hooks
@@ -23,11 +21,10 @@ from shapetrace.capture.objects.code import functions_of_run
 from shapetrace.capture.objects.saved import SavedObjects
 from shapetrace.capture.parts import Parts, assemble
 from shapetrace.capture.process import table, thread
-from shapetrace.capture.recording_builder import RecordingBuilder
 from shapetrace.capture.settings import Depth, RunSettings
 from shapetrace.capture.tensors.standin import StandIn
 from shapetrace.compat.wrappers import is_wrapper_class
-from shapetrace.meta import CUDA, TraceError
+from shapetrace.meta import CUDA
 from shapetrace.meta.gpus import DEFAULT_GPU
 from shapetrace.meta.notes import note, taken
 
@@ -39,7 +36,7 @@ def collectives_of(mesh: Mapping[str, int]) -> Callable[[Parts], Callable[..., A
 
 
 class BaseRun:
-    """Builds the parts of a run, sets up the process for them, and explains a failure."""
+    """Builds the parts of a run, and sets up the process for them."""
 
     def __init__(self, settings: RunSettings, saved: SavedObjects, hooks: Hooks) -> None:
         parts = self._parts = assemble(settings, saved)
@@ -93,16 +90,3 @@ class BaseRun:
         functions = functions_of_run(objects, set(classes))
         self._annotated.watch_nested(functions)
         return table.watched_functions.applied_to(self._annotated.handlers(functions) | einx_handlers(functions))
-
-    def _fail(self, error: Exception, recording_builder: RecordingBuilder) -> NoReturn:
-        if self._parts.engine.failed_without_autograd(error):
-            raise NeedsAutograd from None
-        cause = self._parts.cursor.fatal or error
-        origin, outer = take_origin(cause), take_origin(error)
-        origin.stack = origin.stack or outer.stack
-        explained = explain_escape(self._parts.size_env, cause, origin)
-        self._parts.size_env.keep_refusal()
-        explained.partial = recording_builder.partial(explained, origin)
-        if isinstance(cause, TraceError):
-            raise explained.with_traceback(None) from cause.__cause__
-        raise explained from error

@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import fx, nn
 
 from shapetrace.capture import frames
 from shapetrace.capture.base_run import BaseRun, collectives_of
+from shapetrace.capture.calls.engine import NeedsAutograd
+from shapetrace.capture.calls.explain import explain_escape
+from shapetrace.capture.cursor import take_origin
 from shapetrace.capture.model.autocasts import Autocasts
 from shapetrace.capture.model.boundary import Boundary
 from shapetrace.capture.model.copier import StandInCopier
@@ -27,7 +30,7 @@ from shapetrace.capture.recording_builder import RecordingBuilder, RunInfo
 from shapetrace.capture.settings import Depth, RunSettings
 from shapetrace.capture.step import StepRunner
 from shapetrace.libraries.trainers import move_to_gpu
-from shapetrace.meta import CUDA
+from shapetrace.meta import CUDA, TraceError
 from shapetrace.meta.registry import Rule, Rules
 from shapetrace.record.copying import walk
 from shapetrace.record.program import Interface, Program
@@ -144,6 +147,19 @@ class Run(BaseRun):
             if rank is not None:
                 rank.finish(recording, program, ending.logged)
             return recording, program
+
+    def _fail(self, error: Exception, recording_builder: RecordingBuilder) -> NoReturn:
+        if self._parts.engine.failed_without_autograd(error):
+            raise NeedsAutograd from None
+        cause = self._parts.cursor.fatal or error
+        origin, outer = take_origin(cause), take_origin(error)
+        origin.stack = origin.stack or outer.stack
+        explained = explain_escape(self._parts.size_env, cause, origin)
+        self._parts.size_env.keep_refusal()
+        explained.partial = recording_builder.partial(explained, origin)
+        if isinstance(cause, TraceError):
+            raise explained.with_traceback(None) from cause.__cause__
+        raise explained from error
 
     def _autocasts(self) -> AbstractContextManager[None]:
         return Autocasts(self._parts.cursor, self._options.autocast).applied() if self._lacks_gpu else nullcontext()

@@ -11,7 +11,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_OBJECTS = 100_000  # between two collections
+_OURS, _USERS = 1_000_000, 10_000  # new objects between two collections; the user's garbage may hold real tensors
 _is_ours = False
 
 
@@ -21,7 +21,7 @@ def taken_over() -> Iterator[None]:
     global _is_ours
     _is_ours = True
     gc.disable()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_OURS)
     yield
     if _is_ours:
         gc.freeze()
@@ -38,4 +38,6 @@ def hand_back() -> None:
     """Call this before the user's code runs. It may leave a file open, which only a collection at exit would flush."""
     global _is_ours
     resume()
+    if _is_ours:
+        gc.set_threshold(_USERS)
     _is_ours = False

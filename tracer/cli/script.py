@@ -15,7 +15,7 @@ from shapetrace import Trace, TraceError
 from shapetrace.advice.answers import Traced
 from shapetrace.cli.errors import UsageError
 from shapetrace.cli.fit import FitReport, FitRequest, largest
-from shapetrace.meta.gpus import find_gpu
+from shapetrace.cli.tracing import card
 from shapetrace.record.recording import Guard
 from shapetrace.script import launch
 from shapetrace.views.terminal.text import plain
@@ -36,10 +36,7 @@ def require_consent(err: Console) -> None:
 
 
 def traced(options: argparse.Namespace, progress: Callable[[str], None]) -> Trace:
-    try:
-        gpu = options.gpu and find_gpu(options.gpu, advice="")
-    except ValueError as error:
-        raise UsageError(f"--gpu: {error}") from error
+    gpu = card(options)
     run = partial(
         launch.run_script, options.model, options.script_args, gpu, options.ranks, options.is_module, progress
     )

@@ -20,7 +20,7 @@ from shapetrace.cli.errors import UsageError
 from shapetrace.cli.models import JOB_OPTIONS, load_model, model_and_inputs, read_recipe
 from shapetrace.explore.branches import OnePoint
 from shapetrace.libraries.support import silence_kernel_warnings
-from shapetrace.meta.gpus import find_gpu
+from shapetrace.meta.gpus import Gpu, find_gpu
 from shapetrace.planning.jobs import LIBRARIES, Job
 from shapetrace.planning.optimizers import find_optimizer
 from shapetrace.planning.recipe import dtype_named
@@ -38,6 +38,13 @@ def is_saved(model: str) -> bool:
     return model.lower().endswith(".json") or (
         os.path.exists(model) and not model.endswith(".py") and not os.path.isdir(model)
     )
+
+
+def card(options: argparse.Namespace) -> Gpu | None:
+    try:
+        return find_gpu(options.gpu, advice=". Describe another as in 16GiB,8.9") if options.gpu else None
+    except ValueError as error:
+        raise UsageError(f"--gpu: {error}") from error
 
 
 def loaded(options: argparse.Namespace) -> Trace:
@@ -58,10 +65,7 @@ class Tracing:
         if options.optimizer:
             find_optimizer(*options.optimizer)  # mistakes show before the slow part
         dtype_named(options.autocast)
-        try:
-            self.gpu = find_gpu(options.gpu, advice=". Describe another as in 16GiB,8.9") if options.gpu else None
-        except ValueError as error:
-            raise UsageError(f"--gpu: {error}") from error
+        self.gpu = card(options)
         self._recipe = read_recipe(options)
         self._model, self._inputs = load_model(options, self._recipe.dtype)
 
