@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+import math
 import types
 
 import pytest
@@ -165,6 +166,52 @@ class Trainer:
 
 def test_counters_within_each_other_are_followed():
     assert_real(lambda: ((trainer := Trainer()).step, [trainer.model]), 31)
+
+
+def warming_up(is_late):
+    model, state = mlp(), types.SimpleNamespace(step=0, seen=0.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        state.step += 1
+        state.seen += state.step / 2
+        optimizer.param_groups[0]["lr"] = 0.1 * 0.99**state.step
+        loss = model(x).square().mean() * (state.step / 100)
+        if is_late(state.step):
+            loss = loss + model(x.repeat(4, 1)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, [model]
+
+
+@pytest.mark.parametrize(
+    "is_late",
+    [
+        lambda step: step / 40 > 0.5,
+        lambda step: step * 0.05 >= 1,
+        lambda step: step**0.5 > 4.5,
+        lambda step: max(0.0, step / 40 - 0.5) > 0,
+        lambda step: round(abs(-step / 40)) == 1,
+    ],
+)
+def test_a_float_that_follows_from_a_counter_is_followed(is_late):
+    assert_real(lambda: warming_up(is_late), 25, batches=[256])
+
+
+@pytest.mark.parametrize(
+    ("is_late", "words"),
+    [
+        (lambda step: step * 1e-4 > 0.5, "only after more than 256 calls"),
+        (lambda step: math.cos(step / 40) < 0.5, "cannot be followed"),
+        (lambda step: 0.9**step < 0.1, "cannot be followed"),
+        (lambda step: float(step) / 40 > 0.5, "cannot be followed"),
+    ],
+)
+def test_a_test_of_a_float_that_is_not_followed_is_named(is_late, words):
+    (said,) = trace(warming_up(is_late)[0], X).cost.notes
+    assert words in said and "test_cost_loops.py" in said
 
 
 def test_a_counter_in_an_argument_counts_on():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import math
 import operator
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
-from types import FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from shapetrace.capture.frames import USER, outer, owners
@@ -24,6 +25,8 @@ Counter = tuple[Any, Any]  # identifies the place of an integer
 Moves = Mapping[Counter, int]  # how many times each of some counters has counted on
 _MOST_TESTS = 10_000  # of one call
 _COUNTS_OTHERWISE = re.compile(r"\b(len|next)\([^%]*\)[^%\"']*%")
+_MAKES_PLAIN = re.compile(r"\b(float|int|(math|np|numpy)\.(?!floor|ceil)\w+)\(")
+_COMPARES = re.compile(r" ([<>]=?|[=!]=) ")
 
 
 class Formula(NamedTuple):
@@ -46,11 +49,13 @@ class Test(NamedTuple):
 class Tests(list[Test]):
     """The tests of one call. ``escaped`` says that it has also made some that cannot be listed."""
 
-    escaped = False
+    def __init__(self) -> None:
+        self.escaped = False
+        self.made_plain: set[tuple[CodeType, int]] = set()  # the lines at which a number ceased to be watched
 
 
-class Watched(int):
-    """The value of a counter, or a number computed from one. It lists each test that is made of it."""
+class _Watching:
+    """What the numbers that follow from a counter have in common. Each lists the tests that are made of it."""
 
     formula: Formula
     tests: Tests
@@ -59,18 +64,22 @@ class Watched(int):
         return _tested(self, operator.ne, 0)
 
     def __reduce__(self) -> Any:
-        return int, (int(self),)
+        return type(_plain(self)), (_plain(self),)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __hash__(self) -> int:
         self._escape(" in ")
-        return int.__hash__(self)
+        return hash(_plain(self))
 
     def __int__(self) -> int:
         self._escape("%")
-        return int.__int__(self)
+        return int(_plain(self))
+
+    def __float__(self) -> float:
+        _note_if_made_plain(outer(1), self.tests)
+        return float(_plain(self))
 
     def _escape(self, sign: str) -> None:
         """Note a line that goes on to test the plain number, as ``count in {4, 8}`` and ``int(count) % 4`` do."""
@@ -79,50 +88,98 @@ class Watched(int):
             self.tests.escaped = True
 
 
-def _watched(value: int, formula: Formula, tests: Tests) -> Watched:
-    number = Watched(value)
+class Watched(_Watching, int):
+    """The value of a counter, or an integer computed from one."""
+
+
+class WatchedFloat(_Watching, float):
+    """A float computed from a counter, such as ``step / total``."""
+
+
+def _plain(number: Any) -> Any:
+    return (
+        int.__int__(number)
+        if type(number) is Watched
+        else float.__float__(number)
+        if type(number) is WatchedFloat
+        else number
+    )
+
+
+def _watched(value: Any, formula: Formula, tests: Tests) -> Any:
+    number = Watched(value) if isinstance(value, int) else WatchedFloat(value)
     number.formula, number.tests = formula, tests
     return number
 
 
-def _combined(function: Callable[[Any, Any], Any], *operands: Any) -> Formula:
-    first, second = (
-        each.formula if type(each) is Watched else Formula(lambda _, each=each: each, constants=frozenset([each]))  # type: ignore[misc]
+def _combined(function: Callable[..., Any], *operands: Any) -> Formula:
+    parts = [
+        each.formula if isinstance(each, _Watching) else Formula(lambda _, each=each: each, constants=frozenset([each]))  # type: ignore[misc]
         for each in operands
-    )
+    ]
     return Formula(
-        lambda moves: function(first.value_after(moves), second.value_after(moves)),
-        first.counters | second.counters,
-        first.constants | second.constants,
+        lambda moves: function(*[part.value_after(moves) for part in parts]),
+        frozenset().union(*(part.counters for part in parts)),
+        frozenset().union(*(part.constants for part in parts)),
     )
 
 
-def _tested(number: Watched, function: Callable[[Any, Any], bool], other: Any) -> Any:
+def _tested(number: _Watching, function: Callable[[Any, Any], bool], other: Any) -> Any:
     if not isinstance(other, (int, float)):
         return NotImplemented
-    formula, frame = _combined(function, number, other), outer(2)
-    outcome, code = formula.value_after({}), frame.f_code
-    if owners[code.co_filename] == USER and len(number.tests) < _MOST_TESTS:
-        source = Source(code.co_filename, frame.f_lineno, code.co_name)
-        number.tests.append(Test(source, (source, frame.f_lasti), outcome, formula))
+    outcome, frame = bool(function(_plain(number), _plain(other))), outer(2)
+    if owners[frame.f_code.co_filename] == USER and len(number.tests) < _MOST_TESTS:
+        source = _source(frame)
+        number.tests.append(Test(source, (source, frame.f_lasti), outcome, _combined(function, number, other)))
     return outcome
 
 
-def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Watched, Any], Any]:
-    def method(self: Watched, other: Any) -> Any:
-        if not isinstance(other, int):
+def _source(frame: FrameType) -> Source:
+    return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def _note_if_made_plain(frame: FrameType, tests: Tests) -> None:
+    """Note a line that makes a plain number, as ``float`` and ``math.cos`` do."""
+    if owners[frame.f_code.co_filename] == USER and _MAKES_PLAIN.search(_source(frame).text):
+        tests.made_plain.add((frame.f_code, frame.f_lineno))
+
+
+def _lines(code: CodeType) -> dict[int, str]:
+    return {line: linecache.getline(code.co_filename, line).strip() for _, _, line in code.co_lines() if line}
+
+
+def _tests_of(code: CodeType, line: int) -> list[Source]:
+    """Find the comparisons of what a line computes: in that line, or of the variable that it assigns."""
+    lines = _lines(code)
+    name = re.match(r"([\w.]+) = ", lines[line])
+    readers = [at for at, text in lines.items() if at == line or (name and re.search(rf"\b{name[1]}\b", text))]
+    return [Source(code.co_filename, at, code.co_name) for at in readers if _COMPARES.search(lines[at])]
+
+
+def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: _Watching, *others: Any) -> Any:
+        if not all(isinstance(each, (int, float)) for each in others):
             return NotImplemented
-        operands = (other, self) if reflected else (self, other)
-        return _watched(function(*map(int, operands)), _combined(function, *operands), self.tests)
+        operands = (*others, self) if reflected else (self, *others)
+        value = function(*map(_plain, operands))
+        if isinstance(value, float):
+            _note_if_made_plain(outer(1), self.tests)
+        elif function is pow:
+            return value  # an integer's power is too large to work out for a late call
+        stale = any(isinstance(each, _Watching) and each.tests is not self.tests for each in others)
+        return value if stale else _watched(value, _combined(function, *operands), self.tests)
 
     return method
 
 
-for _name in ("add", "sub", "mul", "mod", "floordiv", "and"):
-    setattr(Watched, f"__{_name}__", _arithmetic(getattr(operator, f"__{_name}__"), False))
-    setattr(Watched, f"__r{_name}__", _arithmetic(getattr(operator, f"__{_name}__"), True))
+for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv", "and", "pow"):
+    _function = pow if _name == "pow" else getattr(operator, f"__{_name}__")
+    setattr(_Watching, f"__{_name}__", _arithmetic(_function))
+    setattr(_Watching, f"__r{_name}__", _arithmetic(_function, reflected=True))
+for _function in (operator.neg, abs, round, math.floor, math.ceil):
+    setattr(_Watching, f"__{_function.__name__}__", _arithmetic(_function))
 for _test in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
-    setattr(Watched, f"__{_test.__name__}__", lambda self, other, test=_test: _tested(self, test, other))
+    setattr(_Watching, f"__{_test.__name__}__", lambda self, other, test=_test: _tested(self, test, other))
 
 
 class Counters:
@@ -133,18 +190,26 @@ class Counters:
         self.strides: dict[Counter, int] = {}  # by how much each counts
         self.values: dict[Counter, int] = {}  # for the next call
         self._items: int | None = None  # in all lists, when they were last searched
+        self._codes: list[CodeType] = []
+        self._made_plain: set[tuple[CodeType, int]] = set()
+        self._followed: set[Source] = set()
         self.flipped = False  # whether the last call changed a bool
         self.counts_otherwise = False  # whether the step's code has a test such as ``len(losses) % 4``
 
     @contextmanager
-    def watching(self, arguments: Any) -> Iterator[list[Test]]:
+    def watching(self, arguments: Any) -> Iterator[Tests]:
         """Give the counters their ``values`` for one call, and yield the list of the tests that it makes of them."""
         tests = Tests()
         before = self.set(arguments, lambda counter, value: _watched(value, self._formula(counter, value), tests))
         yield tests
         self.flipped = False
         self.counts_otherwise |= tests.escaped
+        self._made_plain |= tests.made_plain
+        self._followed.update(test.source for test in tests)
         for counter, place in self._places(arguments).items():
+            if type(place.value) is WatchedFloat:  # or a running sum's formula would grow with each call
+                place.put(_plain(place.value))
+                continue
             value = int(place.value)
             if type(place.value) is Watched:
                 place.put(value)
@@ -162,6 +227,17 @@ class Counters:
             places[counter].put(wrap(counter, self.values[counter]))
         return {counter: place.value for counter, place in places.items()} | self.values
 
+    def unfollowed(self) -> list[Source]:
+        """List the comparisons of a number that comes from a counter by a way that cannot be watched."""
+        found = set(self._made_plain)
+        if names := "|".join({re.escape(key) for _, key in self.strides if isinstance(key, str)}):
+            # In ``0.99 ** step`` the float's own method takes the counter as a plain integer.
+            on_the_right = re.compile(rf"[*/] ?[\w.]*\b({names})\b(?!\()")
+            found |= {
+                (code, at) for code in self._codes for at, text in _lines(code).items() if on_the_right.search(text)
+            }
+        return sorted({source for each in found for source in _tests_of(*each)} - self._followed, key=str)
+
     def _formula(self, counter: Counter, value: int) -> Formula:
         stride = self.strides[counter]
         return Formula(lambda moves: value + stride * moves.get(counter, 0), frozenset([counter]))
@@ -170,7 +246,7 @@ class Counters:
         """Find each counter's place. One in the arguments goes by its path, as each call gets its own copy of them."""
         given = list(walk(arguments))
         reach = reached([self._step, *(each for _, each in given if isinstance(each, LASTING))], self._packages)
-        codes = [each.__code__ for each in reach.objects if type(each) is FunctionType]
+        codes = self._codes = [each.__code__ for each in reach.objects if type(each) is FunctionType]
         items, self._items = self._items, sum(len(each) for each in reach.objects if type(each) in (list, deque))
         if items is not None and (items != self._items or any(type(each) is count for each in reach.others)):
             lines = {(code.co_filename, line) for code in codes for _, _, line in code.co_lines() if line}
@@ -189,7 +265,7 @@ class Counters:
         }
 
 
-_NUMBERS = (int, bool, Watched)
+_NUMBERS = (int, bool, Watched, WatchedFloat)
 
 
 def keep_counts(tensor_table: TensorTable) -> None:

@@ -7,7 +7,7 @@ which it comes out the other way, by setting the counter forward, so a long cycl
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -115,7 +115,10 @@ class Cycle:
                 self._beyond[test.source] = None
 
     def _flips_later(self, test: Test, values: dict[Counter, int]) -> bool:
-        """Return whether a test comes out the other way when a counter is near one of the test's own numbers."""
+        """Return whether a test comes out the other way much later, or near one of the test's own numbers."""
+        later = (dict.fromkeys(test.formula.counters, LONGEST_CYCLE << power) for power in range(1, 24))
+        if any(_outcome(test, each) is not test.outcome for each in later):
+            return True
         for counter in test.formula.counters:
             value, stride = values[counter], self._counters.strides[counter]
             for number in (each for each in test.formula.constants if abs(each) < 2**62):
@@ -194,6 +197,11 @@ class Cycle:
                 f"A test of the step's counter ({_listed(self._beyond)}) comes out the other way only after more than "
                 f"{LONGEST_CYCLE} calls, which is left out. To see it, set the counter near there before the trace."
             )
+        if unfollowed := self._counters.unfollowed():
+            note(
+                f"A test of a float that comes from the step's counter ({_listed(unfollowed)}) cannot be followed, so "
+                "only the side that the next calls take is traced. To see the other, set the counter there first."
+            )
         for source, reason in learnt.untraced.items():
             what = f"The branch at {source}" if source else "What the step does after its second call"
             note(f"{what} is left out, as tracing it failed: {reason}")
@@ -203,10 +211,10 @@ class Cycle:
 
 
 def _outcome(test: Test, moves: dict[Counter, int]) -> bool:
-    with suppress(ZeroDivisionError):
+    with suppress(ArithmeticError, TypeError, ValueError):
         return bool(test.formula.value_after(moves))
     return test.outcome
 
 
-def _listed(sources: dict[Source, None]) -> str:
+def _listed(sources: Iterable[Source]) -> str:
     return ", ".join(map(str, sources))
