@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import importlib
+import itertools
 import sys
 import threading
 import types
@@ -310,3 +311,34 @@ def test_type_in_a_librarys_module(module_of):
     source = "from torch import nn\nclass Net(nn.Module):\n    forward = lambda _, x: x[: 1 + (type(len(x)) is int)]"
     library = importlib.import_module(module_of(source, "library", "site-packages"))
     assert trace(library.Net(), spec("n=5")).at(n=7).outputs[0].shape == (2,)
+
+
+ITERATORS = {
+    "count": lambda: itertools.count(3, 2),
+    "list": lambda: iter([4]),
+    "enumerate": lambda: enumerate(zip(range(9), reversed("abcdefghi")), 1),
+    "cycle": lambda: itertools.cycle([1, 2, 3]),
+}
+
+
+@pytest.mark.parametrize("name", ITERATORS)
+def test_an_iterator_keeps_its_place(name):
+    if name == "cycle" and sys.version_info >= (3, 14):
+        pytest.skip("Python no longer tells its state")
+    make, seen = ITERATORS[name], []
+    in_a_cell, in_a_dict, fresh = make(), {"batches": make()}, make()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own = make()
+
+        def forward(self, x):
+            seen.append([next(each) for each in (self.own, in_a_cell, in_a_dict["batches"])])
+            return x
+
+    trace(model := Model(), spec("n"))
+    wanted = list(itertools.islice(fresh, 7))
+    assert seen == [wanted[:1] * 3]
+    for each in (model.own, in_a_cell, in_a_dict["batches"]):
+        assert list(itertools.islice(each, 7)) == wanted

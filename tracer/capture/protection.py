@@ -10,6 +10,8 @@ from typing import Any
 
 from shapetrace.capture.files.diversion import Diversion
 from shapetrace.capture.files.overlay import Overlay
+from shapetrace.capture.objects.iterators import Twins, is_builtin_iterator
+from shapetrace.capture.objects.places import places_in
 from shapetrace.capture.objects.reach import Reach, used_by_other_threads
 from shapetrace.capture.objects.saved import SavedObjects
 from shapetrace.capture.objects.true_type import TrueType
@@ -39,7 +41,7 @@ class Protection:
     def __init__(self, originals: Mapping[int, Any], collects: bool) -> None:
         """With ``collects``, a list or dict that a hook fills keeps the plain values that it was given."""
         self.originals, self.objects, self.rng = originals, SavedObjects(), RngState()
-        self._collects = collects
+        self._collects, self.twins = collects, Twins()
         self._collectors: Collection[int] = ()
         self._of_other_threads: Collection[int] = ()
 
@@ -67,7 +69,10 @@ class Protection:
         typed = {*scopes, *map(Namespace, reach.asking_types.values())}
         diversion = Diversion(Overlay(), scopes, reach.others, self.objects.keeping_changes)
         free = {(each, "type", TrueType): True for each in typed if vars(each).get("type", TrueType) is TrueType}
-        with table.added_globals.applied_to(free), diversion.applied():
+        # Another thread would advance an iterator's copy too, and lose its place afterwards.
+        swaps = not self._of_other_threads and any(map(is_builtin_iterator, reach.others))
+        iterators = self.twins.swapped_in(places_in(reach) if swaps else ())
+        with iterators, table.added_globals.applied_to(free), diversion.applied():
             try:
                 yield
             finally:

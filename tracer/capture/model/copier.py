@@ -15,6 +15,7 @@ from shapetrace.capture.graph.tensor_table import TensorTable
 from shapetrace.capture.graph.weights import Weights
 from shapetrace.capture.model.optimizers import Optimizers
 from shapetrace.capture.model.preparer import ModulePreparer
+from shapetrace.capture.objects.iterators import is_builtin_iterator
 from shapetrace.capture.objects.places import places_in, reached
 from shapetrace.capture.objects.reach import Reach
 from shapetrace.capture.protection import NeedsOriginals, Protection
@@ -52,6 +53,7 @@ class StandInCopier(ModelCopier):
         self._tensor_table, self._preparer = tensor_table, preparer
         self.optimizers, self._rng = optimizers, protection.rng
         self.originals, self._saved = protection.originals, protection.objects
+        self._twins = protection.twins
         self._shared: list[Any] = []
         self._of_model: set[int] | None = None  # the ids of what was copied before the inputs
         # On a mesh, modules are prepared after sharding. Until then this maps the id of each copy to its original.
@@ -106,6 +108,9 @@ class StandInCopier(ModelCopier):
     def trainer_copied(self, copy: Any) -> None:
         if isinstance(copy, torch.optim.Optimizer):
             self.optimizers.prepare(copy)
+
+    def copy_other(self, value: Any, path: str) -> Any:
+        return super().copy_other(self._twins.of(value) if is_builtin_iterator(value) else value, path)
 
     def shared(self, value: Any) -> None:
         self._rng.held(value)
