@@ -26,6 +26,20 @@ class Net(nn.Module):
         return self.last(self.norm(self.first(x))).view(x.shape[0] * 2) * scale
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("rows", [["00011", "01111"], ["10000", "00011"], ["00000", "00001"]])
+def test_the_module_has_zeros_where_the_encoders_fast_path_has(rows, grad):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).eval(), torch.randn(2, 5, 8)
+    padding = torch.tensor([[each == "1" for each in row] for row in rows])
+    traced = trace(model, {"src": spec("batch seq 8"), "src_key_padding_mask": spec("batch seq", torch.bool)})
+    with torch.set_grad_enabled(grad):
+        wanted = model(x, src_key_padding_mask=padding)
+        for module in (traced.module, pickle.loads(pickle.dumps(traced.module))):
+            torch.testing.assert_close(module(x, src_key_padding_mask=padding), wanted)
+
+
 def resnet():
     import torchvision
 

@@ -64,12 +64,7 @@ def test_hard_case(name, which):
         with pytest.raises(GuardError):
             run(traced.module, make, sizes)
         return
-    # The encoder's fast path, which any function mode turns off, zeroes the padded positions.
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        wanted = run(build(name)[0], make, sizes)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(True)
+    wanted = run(build(name)[0], make, sizes)
     data_sizes = DataSizes(there := traced.at(sizes))
     for meta, real in zip(there.outputs, tensors_in(wanted), strict=True):
         assert_meta(meta, real, data_sizes)

@@ -141,6 +141,7 @@ class RecordingBuilder:
             expectations=parts.evaluator.expectations,
             applied=parts.functions.applied,
             hooked=parts.functions.hooked,
+            amended=parts.functions.amended,
             named=parts.tensor_table.named,
             grad=grad,
             uses_autograd=parts.engine.used_by_model,

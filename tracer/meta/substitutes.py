@@ -31,6 +31,9 @@ class Tracing(Protocol):
     def call(self, function: Any, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
         """Add one node for a call of ``function``, which does not run, and return what the rule gives."""
 
+    def in_module(self, tensor: Any, function: Callable[..., Any], /, *args: Any) -> None:
+        """Let ``Trace.module`` go on with ``function(tensor, *args)``, which has the tensor's shape, in its place."""
+
 
 def substitute(module: str, *paths: str) -> Callable[[_F], _F]:
     """Call ``handler(tracing, real, *args, **kwargs)`` in place of these Python functions of a module.

@@ -118,6 +118,14 @@ class Hooked:
     hook: Callable[..., Any] | None = None  # None where it holds something that only the trace has
 
 
+class Amended(NamedTuple):
+    """A node whose value ``Trace.module`` replaces by ``function(value, *args)``."""
+
+    node: fx.Node
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
 @dataclass
 class Program:
     """The plans and checks that ``at`` and ``module`` need. A loaded trace has none."""
@@ -130,6 +138,7 @@ class Program:
     expectations: list[Expectation]
     applied: list[Applied]
     hooked: list[Hooked]
+    amended: list[Amended]
     named: dict[str, torch.Tensor | nn.Module]  # what each get_attr and call_module node names
     grad: bool  # the grad mode of the caller
     uses_autograd: bool  # whether the model's own code does

@@ -123,6 +123,7 @@ class _Copy:
         due: dict[fx.Node, list[Expectation]] = {}
         for expectation in program.expectations:
             due.setdefault(lineage.shown(expectation.after), []).append(expectation)
+        amended = {each.node: each for each in program.amended}
         kept, inside = _lasting_writes(lineage), []
         for node in self._recording.graph.nodes:
             if node in replaced:
@@ -140,6 +141,9 @@ class _Copy:
                     self._keep(self._nodes[node])
                 if node in refused:
                     self._refuse_backward(node, refused[node])
+                if node in amended:
+                    args = fx.node.map_aggregate((node, *amended[node].args), self._argument)
+                    self._nodes[node] = self._add("call_function", amended[node].function, args, "amended")  # type: ignore[arg-type]
             self._add_hooks([node])
             for expectation in due.get(node, ()):
                 self._add_check(expectation)

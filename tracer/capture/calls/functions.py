@@ -27,7 +27,7 @@ from shapetrace.compat import internals
 from shapetrace.meta import map_leaves
 from shapetrace.record.copying import is_atom, is_leaf
 from shapetrace.record.modes import current_modes
-from shapetrace.record.program import Applied, Hooked
+from shapetrace.record.program import Amended, Applied, Hooked
 
 
 class CustomFunctions:
@@ -39,6 +39,7 @@ class CustomFunctions:
         self._cursor, self._builder, self._recorder, self._repeatable = cursor, builder, recorder, repeatable
         self.applied: list[Applied] = []
         self.hooked: list[Hooked] = []
+        self.amended: list[Amended] = []
         self._wanted = wanted  # false for a trace that offers no runnable module
         self.open = False
         self._frame_id = 0  # of the forward that is running; the frame itself would keep its tensors alive
@@ -73,9 +74,7 @@ class CustomFunctions:
         applied = Applied(inputs, modes, self._cursor.sources.here(), internals.function_of(context))
         if frame is not None and applied.function is not CheckpointFunction:
             with suppress(Unrepeatable):
-                convert, argument = self._repeatable().copy, self._recorder.argument
-                nodes = map_leaves(lambda each: (argument if is_leaf(each) or is_atom(each) else convert)(each), args)
-                applied.args, _ = self._builder.aliases.in_call(tuple(nodes), {}, frame.f_back)
+                applied.args, _ = self._builder.aliases.in_call(self._converted(args), {}, frame.f_back)
         applied.start = self._builder.count
         self.applied.append(applied)
         self.open, self._frame_id = True, id(frame) if frame else 0
@@ -118,9 +117,19 @@ class CustomFunctions:
 
         vars(handle)["remove"] = remove
 
+    def amend(self, tensor: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """List a call that only ``Trace.module`` makes, whose result takes the tensor's place."""
+        if self._wanted and not self._cursor.inside and isinstance(tensor, StandIn) and tensor._node is not None:
+            with suppress(Unrepeatable):
+                self.amended.append(Amended(tensor._node, function, self._converted(args)))
+
+    def _converted(self, args: Any) -> tuple[Any, ...]:
+        convert, argument = self._repeatable().copy, self._recorder.argument
+        return tuple(map_leaves(lambda each: (argument if is_leaf(each) or is_atom(each) else convert)(each), args))
+
     def start_again(self) -> None:
         self.close()
-        self.applied, self.hooked = [], []
+        self.applied, self.hooked, self.amended = [], [], []
 
     def _outermost_forward(self) -> FrameType | None:
         if self._forwards is None:

@@ -78,7 +78,7 @@ class PatchedCalls:
         regions: CompiledRegions,
     ) -> None:
         self._cursor, self._call_cache, self._recorder, self._results = cursor, call_cache, recorder, results
-        self._functions, self._engine, self.rules, self.regions = functions, engine, call_cache.rules, regions
+        self.functions, self._engine, self.rules, self.regions = functions, engine, call_cache.rules, regions
         self.originals: dict[int, Any] = {}  # by the id of a copy in the traced model, the user's own object
 
     def call_module(
@@ -113,7 +113,7 @@ class PatchedCalls:
             return self._connected_outputs(patched, weights)
 
         with internals.functions_off():
-            return call() if self._cursor.inside else self._functions.call(call, function, args, kwargs)
+            return call() if self._cursor.inside else self.functions.call(call, function, args, kwargs)
 
     def call_autograd_function(self, cls: Any, rule: Rule, args: Args) -> tuple[Any, Callable[[Any], None]]:
         """Compute the outputs inside ``apply``, which connects them to the inputs. Also return a ``setup_context``."""

@@ -25,3 +25,6 @@ class RunForSubstitutes:
 
     def call(self, function: Any, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
         return self._opaque.call_function(function, rule, function, args, kwargs)
+
+    def in_module(self, tensor: Any, function: Any, /, *args: Any) -> None:
+        self._opaque.functions.amend(tensor, function, args)
