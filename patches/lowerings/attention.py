@@ -95,11 +95,13 @@ def _math(query: Any, key: Any, value: Any, mask: Any, p: float, causal: bool, s
 
 def _flash(query: Any, key: Any, value: Any, dropout_p: float, is_causal: bool, scale: Any) -> torch.Tensor:
     """The kernel needs a head size that is a multiple of 8."""
+    # Through ``torch.ops``, since the function of this name takes the values of the lengths that it returns.
+    flash = aten("_scaled_dot_product_flash_attention")
+    if known(eq(meta_of(query).shape[3] % 8, 0)):
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
     size = int(query.shape[3])
     tensors = [F.pad(each, (0, -size % 8)) if size % 8 else each for each in (query, key, value)]
-    scale = size**-0.5 if scale is None else scale
-    # Through ``torch.ops``, since the function of this name takes the values of the lengths that it returns.
-    output = aten("_scaled_dot_product_flash_attention")(*tensors, dropout_p, is_causal, scale=scale)[0]
+    output = flash(*tensors, dropout_p, is_causal, scale=size**-0.5 if scale is None else scale)[0]
     return output[..., :size] if size % 8 else output
 
 

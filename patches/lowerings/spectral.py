@@ -55,8 +55,7 @@ def _transform(name: str, input: torch.Tensor, lengths: Sequence[Any], axes: Seq
     fitted = _fitted(input, lengths, axes, name)
     if name[-1] not in "2n":
         del input  # only the routes for several axes hold on to it
-    # A Hermitian transform takes the conjugate, which its kernel needs written out.
-    return getattr(torch.fft, name)(fitted.clone() if name.startswith("hfft") else fitted, *args)
+    return getattr(torch.fft, name)(fitted, *args)
 
 
 def _lower_transforms(name: str) -> None:

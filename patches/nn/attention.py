@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from shapetrace.compat.ops import AttentionKernel as Kernel
 from shapetrace.compat.ops import attention_order
 from shapetrace.dims import Dim, eq, le, ne
-from shapetrace.meta import CUDA, TensorMeta, known, refuse, register, require
+from shapetrace.meta import CUDA, TensorMeta, decide, known, refuse, register, require
 from shapetrace.meta.gpus import traced_gpu
 from shapetrace.patches.nn.attention_kernels import heads_inside, ordered_as, output_shape
 from shapetrace.patches.support.arguments import Maybe, is_empty
@@ -23,7 +23,7 @@ _DEFAULT_ORDER = [Kernel.FLASH_ATTENTION, Kernel.EFFICIENT_ATTENTION, Kernel.MAT
 
 
 class Attention(NamedTuple):
-    """What the choice of a kernel depends on. A condition on a formula that is not proved counts as false."""
+    """What the choice of a kernel depends on. On CUDA, a test of a head size or a length leaves a guard."""
 
     query: TensorMeta
     key: TensorMeta
@@ -55,11 +55,11 @@ class Attention(NamedTuple):
         return same(keys, values) and (shares or same(heads, keys))
 
     def heads_within(self, limit: int) -> bool:
-        return all(known(le(size, limit)) for size in self.head_sizes)
+        return all(decide(le(size, limit), default=False) for size in self.head_sizes)
 
     def aligned(self, multiple: int) -> bool:
         rows = self.mask is None or self.mask.stride[-1:] == (1,)
-        return rows and all(known(eq(size % multiple, 0)) for size in self.head_sizes)
+        return rows and all(decide(eq(size % multiple, 0), default=False) for size in self.head_sizes)
 
     def plain_mask(self) -> bool:
         return self.mask is None or (self.mask.ndim in (2, 4) and not self.mask.requires_grad)
@@ -72,13 +72,13 @@ def _cpu_flash_takes(call: Attention) -> bool:
 def _flash_takes(call: Attention, capability: tuple[int, int]) -> bool:
     if capability < (8, 0) or call.query.dtype not in HALVES or call.mask is not None or not call.heads_fit():
         return False
-    if call.causal and not same(call.query.shape[2], call.key.shape[2]):
-        return False
     # These cards have too little shared memory for the backward pass of most large heads.
     small_card = (8, 6) <= capability <= (8, 9) or capability[0] == 12
     if small_card and call.trains and not call.heads_within(192) and (call.dropout_p or call.heads_within(224)):
         return False
-    return same(*call.head_sizes) and call.heads_within(256)
+    if not (decide(eq(*call.head_sizes), default=False) and call.heads_within(256)):
+        return False
+    return not call.causal or decide(eq(call.query.shape[2], call.key.shape[2]), default=False)
 
 
 def _efficient_takes(call: Attention, capability: tuple[int, int]) -> bool:
@@ -119,20 +119,20 @@ def choose_kernel(call: Attention) -> Any:
     flags, fusable = torch.backends.cuda, call.fusable()
     if call.query.device == CUDA:
         capability = traced_gpu().capability
-        usable = {
-            Kernel.FLASH_ATTENTION: fusable and flags.flash_sdp_enabled() and _flash_takes(call, capability),
-            Kernel.EFFICIENT_ATTENTION: fusable
-            and flags.mem_efficient_sdp_enabled()
-            and _efficient_takes(call, capability),
-            Kernel.CUDNN_ATTENTION: fusable and flags.cudnn_sdp_enabled() and _cudnn_takes(call, capability),
+        # Only the kernels that torch gets to are asked, since asking may leave a guard.
+        takes = {
+            Kernel.FLASH_ATTENTION: lambda: flags.flash_sdp_enabled() and _flash_takes(call, capability),
+            Kernel.EFFICIENT_ATTENTION: lambda: (
+                flags.mem_efficient_sdp_enabled() and _efficient_takes(call, capability)
+            ),
+            Kernel.CUDNN_ATTENTION: lambda: flags.cudnn_sdp_enabled() and _cudnn_takes(call, capability),
         }
         order = _order(capability)
     else:
-        usable = {Kernel.FLASH_ATTENTION: fusable and flags.flash_sdp_enabled() and _cpu_flash_takes(call)}
+        takes = {Kernel.FLASH_ATTENTION: lambda: flags.flash_sdp_enabled() and _cpu_flash_takes(call)}
         order = _DEFAULT_ORDER
-    usable[Kernel.MATH] = flags.math_sdp_enabled()
     for kernel in order:
-        if usable.get(kernel):
+        if flags.math_sdp_enabled() if kernel == Kernel.MATH else fusable and kernel in takes and takes[kernel]():
             return kernel
     refuse("has no enabled kernel for these inputs")
 
@@ -164,6 +164,6 @@ def scaled_dot_product_attention(
         return TensorMeta(shape, query.dtype)
     if kernel == Kernel.EFFICIENT_ATTENTION:
         return heads_inside(shape, query.dtype)
-    if kernel == Kernel.FLASH_ATTENTION and query.device == CUDA and not known(eq(shape[3] % 8, 0)):
+    if kernel == Kernel.FLASH_ATTENTION and query.device == CUDA and not decide(eq(shape[3] % 8, 0), default=False):
         return NotImplemented  # a slice of a padded result
     return ordered_as(query, shape)

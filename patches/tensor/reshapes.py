@@ -245,12 +245,21 @@ def real(input: TensorMeta) -> TensorMeta:
 
 @register(torch.imag, Tensor.imag)
 def imag(input: TensorMeta) -> TensorMeta:
-    return select(view_as_real(input), -1, 1)
+    part = select(view_as_real(input), -1, 1)
+    return _flipped(part) if input.is_lazy else part
 
 
-@register(*spellings("conj"))
+def _flipped(input: TensorMeta) -> TensorMeta:
+    view = alias(input)
+    view.is_lazy = not input.is_lazy
+    return view
+
+
+@register(*spellings("conj"), "aten._conj.default")
 def conj(input: TensorMeta) -> TensorMeta:
-    return alias(input) if input.dtype.is_complex else input
+    return _flipped(input) if input.dtype.is_complex else input
 
 
-register("aten._conj.default", "aten._neg_view.default")(alias)
+@register("aten._neg_view.default")
+def neg_view(input: TensorMeta) -> TensorMeta:
+    return alias(input) if input.dtype.is_complex else _flipped(input)

@@ -93,11 +93,16 @@ def reverse_axes(input: TensorMeta) -> TensorMeta:
     return input.view(input.shape[::-1], input.stride[::-1])
 
 
-@register(Tensor.mT, Tensor.mH, *spellings("adjoint"))
+@register(Tensor.mT)
 def transpose_matrices(input: TensorMeta) -> TensorMeta:
     if input.ndim == 1:
         refuse("needs a matrix or a batch of matrices, got a 1-D tensor")
     return transpose(input, -2, -1) if input.shape else NotImplemented
+
+
+@register(Tensor.mH, *spellings("adjoint"))
+def adjoint(input: TensorMeta) -> TensorMeta:
+    return NotImplemented if input.dtype.is_complex else transpose_matrices(input)
 
 
 @register(*spellings("movedim moveaxis"))

@@ -1,11 +1,13 @@
 """Costs of calls whose route through torch turns on a size, against real steps at other sizes than the example's."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shapetrace import TraceError, load, spec, trace
+from shapetrace import GuardError, TraceError, load, spec, trace
 from support.real_costs import measure
 
 
@@ -75,3 +77,53 @@ def test_a_mask_is_padded_only_where_its_rows_need_it(dtype, backward):
     for seq in (64, 65):
         got, fixed = t.at(seq=seq).cost, traced(seq).cost
         assert (got.peak_bytes, got.saved_bytes) == (fixed.peak_bytes, fixed.saved_bytes)
+
+
+def test_causal_attention_over_two_lengths_holds_only_where_its_kernel_does():
+    def traced(n, m, **options):
+        query, key = (spec(f"2 2 {length} 8", torch.float16, requires_grad=True) for length in (n, m))
+        attend = partial(F.scaled_dot_product_attention, is_causal=True)
+        return trace(attend, (query, key, key), backward=True, gpu="A100-40GB", **options)
+
+    with pytest.raises(GuardError):
+        traced("n=8", "m=9").at(n=64, m=64)
+    explored = traced("n", "m", explore=True)
+    for n, m in ((64, 64), (64, 80)):
+        assert explored.at(n=n, m=m).cost.peak_bytes == traced(n, m).cost.peak_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_attention_over_any_head_size_takes_the_kernel_of_that_size(dtype):
+    def traced(size, **options):
+        heads = spec(f"2 2 512 {size}", dtype, requires_grad=True)
+        return trace(F.scaled_dot_product_attention, (heads,) * 3, backward=True, gpu="A100-40GB", **options)
+
+    assert traced("d").at(d=64).cost.peak_bytes == traced(64).cost.peak_bytes
+    with pytest.raises(GuardError):
+        traced("d").at(d=30)
+    assert traced("d", explore=True).at(d=30).cost.peak_bytes == traced(30).cost.peak_bytes
+
+
+def spectrum(x):
+    return torch.fft.fft(x)
+
+
+CONJUGATING = {
+    "product": lambda x: spectrum(x) * spectrum(x.sin()),
+    "correlation": lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x.sin()).conj()),
+    "quotient": lambda x: spectrum(x).exp() / spectrum(x),
+    "view": lambda x: spectrum(x).mH[1:].sin(),
+    "matrices": lambda x: (z := spectrum(x)).mH @ z,
+    "resolved": lambda x: spectrum(x).conj().resolve_conj(),
+    "parts": lambda x: (z := spectrum(x).conj()).real * z.imag,
+    "hfft": torch.fft.hfft,
+    "ihfft": torch.fft.ihfft,
+    "ifft": torch.fft.ifft,
+    "hfft2": torch.fft.hfft2,
+    "ihfft2": torch.fft.ihfft2,
+}
+
+
+@pytest.mark.parametrize("name", CONJUGATING)
+def test_a_lazy_conjugate_is_written_out_where_torch_does_so(name):
+    compare(Calls(CONJUGATING[name]), "16 n=20", [{"n": 20}, {"n": 200}])

@@ -43,7 +43,10 @@ def test_ops_and_dtypes_are_torchs_own(claimed, name, autocast):
 def test_training_on_cuda_adds_no_guard(name, autocast):
     forward = LAYERS[name].trace(device="cuda")
     training = LAYERS[name].trace(backward=True, device="cuda", autocast=autocast)
-    assert set(map(str, training.guards)) == set(map(str, forward.guards))
+    # Autocast lets attention choose among other kernels, which test its sizes.
+    choosing = {str(each) for each in training.guards if autocast and "attention" in name and each.kind == "branch"}
+    assert set(map(str, training.guards)) - choosing <= set(map(str, forward.guards))
+    assert choosing or set(map(str, training.guards)) == set(map(str, forward.guards))
     assert [meta.shape for meta in training.outputs] == [meta.shape for meta in forward.outputs]
 
 

@@ -226,6 +226,11 @@ def op_of(definition: torch.library.CustomOpDef) -> Any:
     return definition._opoverload
 
 
+def mark_lazy(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """Set the bit by which the dispatcher knows a lazy conjugate, or a lazy negative."""
+    (_C._set_conj if dtype.is_complex else _C._set_neg)(tensor, True)
+
+
 def function_of(context: Any) -> type[torch.autograd.Function] | None:
     """The custom Function that this ``ctx`` or ``grad_fn`` belongs to."""
     return getattr(context, "_forward_cls", None)

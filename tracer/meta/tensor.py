@@ -65,6 +65,7 @@ class TensorMeta(TensorMetadata):
     device: torch.device | None = None
     offset: Dim = 0
     base: TensorMeta | None = None
+    is_lazy: bool = False  # a conjugate, or if real a negative, that most kernels first write out
 
     def __new__(
         cls,
@@ -95,12 +96,13 @@ class TensorMeta(TensorMetadata):
         offset = self.offset if offset is None else as_dim(offset)
         view = TensorMeta(shape, dtype or self.dtype, stride, device=self.device, offset=offset)
         view.base = self if self.base is None else self.base
+        view.is_lazy = self.is_lazy and view.dtype is self.dtype
         return view
 
     def placed(self, device: torch.device | None, requires_grad: bool) -> TensorMeta:
         """A copy with the two facts that the tracer adds to a rule's result."""
         copy = tuple.__new__(TensorMeta, (self[0], self[1], requires_grad, *self[3:]))
-        copy.device, copy.offset = device, self.offset
+        copy.device, copy.offset, copy.is_lazy = device, self.offset, self.is_lazy
         return copy
 
     def map_dims(self, change: Callable[[Dim], Dim]) -> TensorMeta:
@@ -110,9 +112,9 @@ class TensorMeta(TensorMetadata):
             return self
         if self.memory_format and self.stride == format_strides(self.shape, self.memory_format):
             stride = format_strides(shape, self.memory_format)  # a product need not simplify as its factors do
-        return TensorMeta(
-            shape, self.dtype, stride, requires_grad=self.requires_grad, device=self.device, offset=offset
-        )
+        copy = _restore(shape, self.dtype, stride, self.requires_grad, self.device, offset)
+        copy.is_lazy = self.is_lazy
+        return copy
 
     @property
     def ndim(self) -> int:
@@ -139,7 +141,7 @@ class TensorMeta(TensorMetadata):
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
 
 
-def _restore(shape: Shape, dtype: torch.dtype, stride: Shape, grad: bool, device: torch.device, at: Dim) -> TensorMeta:
+def _restore(shape: Shape, dtype: torch.dtype, stride: Shape, grad: bool, device: Any, at: Dim) -> TensorMeta:
     return TensorMeta(shape, dtype, stride, requires_grad=grad, device=device, offset=at)
 
 

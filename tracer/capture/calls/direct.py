@@ -39,7 +39,7 @@ def kernel_of(call: Call, made: int) -> Call | None:
     ``made`` is the number of storages that it allocated.
     """
     target, args = call.target, call.args
-    if call.rule.way != "patch" or any(call.modes[1:]):
+    if call.rule.way != "patch" or any(call.modes[1:]) or any(each.is_lazy for each in metas_in(args)):
         return None
     if target in ONE_KERNEL or target in _RESHAPES or target is torch.arange:
         return call

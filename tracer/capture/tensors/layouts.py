@@ -18,13 +18,13 @@ class Layout:
     It compares by identity, which makes cache keys cheap.
     """
 
-    __slots__ = ("metas", "offset", "pattern", "shape", "stride", "underneath")
+    __slots__ = ("is_lazy", "metas", "offset", "pattern", "shape", "stride", "underneath")
 
     def __init__(self, meta: TensorMeta, device: torch.device, size_env: SizeEnv) -> None:
         self.metas = (meta.placed(device, False), meta.placed(device, True))  # by requires_grad
         self.shape = torch.Size(map(size_env.size, meta.shape))
         self.stride = tuple(map(size_env.size, meta.stride))
-        self.offset = size_env.size(meta.offset)
+        self.offset, self.is_lazy = size_env.size(meta.offset), meta.is_lazy
         # A tensor that claims cuda and needs a gradient aborts a CPU build of torch.
         self.underneath = CPU if device is CPU else META
         self.pattern: torch.Tensor | None = None  # a tensor with these sizes in C++, which is quick to copy
@@ -39,7 +39,7 @@ class Layouts(dict[Any, Layout]):
 
     def of(self, meta: TensorMeta, device: torch.device) -> Layout:
         device = CPU if device is CPU or device.type == "cpu" else CUDA
-        key = (meta.shape, meta.stride, meta.offset, meta.dtype, device is CPU)
+        key = (meta.shape, meta.stride, meta.offset, meta.dtype, device is CPU, meta.is_lazy)
         layout = self.get(key)
         if layout is None:
             layout = self[key] = Layout(meta, device, self.size_env)

@@ -320,6 +320,8 @@ class StandIns:
             tensor = internals.wrapper_like(layout.pattern, cls, requires_grad)
         else:
             tensor = _with_sizes(layout, cls, requires_grad)
+        if layout.is_lazy:
+            internals.mark_lazy(tensor, layout.metas[0].dtype)
         tensor._maker, tensor._layout, tensor._lifetime = self, layout, lifetime
         tensor._node = tensor._name = tensor._viewed = tensor._changes = None
         return tensor
