@@ -143,7 +143,7 @@ class _Copy:
                     self._refuse_backward(node, refused[node])
                 if node in amended:
                     args = fx.node.map_aggregate((node, *amended[node].args), self._argument)
-                    self._nodes[node] = self._add("call_function", amended[node].function, args, "amended")  # type: ignore[arg-type]
+                    self._nodes[node] = self._add("call_function", amended[node].function, args, "amended")
             self._add_hooks([node])
             for expectation in due.get(node, ()):
                 self._add_check(expectation)

@@ -70,7 +70,9 @@ class Repeatable(Copier):
     def _real(self, leaf: Any, path: str) -> Any:
         if isinstance(leaf, StandIn):
             node = leaf._node
-            leaf = leaf._lifetime.storage.real if node is None else node.op == "get_attr" and self._named[node.target]
+            leaf = (
+                leaf._lifetime.storage.real if node is None else node.op == "get_attr" and self._named[str(node.target)]
+            )
         if not isinstance(leaf, torch.Tensor):
             raise Unrepeatable
         return leaf

@@ -154,7 +154,7 @@ def _touch(files: Overlay, real: Function, path: Any, *_: Any, dir_fd: Any = Non
 
 
 def _unswitched(function: Any) -> Any:
-    return function.__wrapped__ if type(function) is Switch else function  # type: ignore[attr-defined]
+    return function.__wrapped__ if type(function) is Switch else function
 
 
 _OF_OS: dict[str, Function] = {
