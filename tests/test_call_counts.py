@@ -22,8 +22,8 @@ STEP = {"backward": True, "optimizer": torch.optim.AdamW}
 WORK = {
     "trace": (lambda model: trace(model, IDS), 10_700),
     "printed": (lambda model: str(trace(model, IDS)), 24_700),
-    "step": (lambda model: trace(model, IDS, **STEP).cost.peak_bytes, 255_000),
-    "mesh": (lambda model: trace(model, IDS, **STEP, mesh={"fsdp": 2, "tp": 2}).cost.peak_bytes, 1_145_000),
+    "step": (lambda model: trace(model, IDS, **STEP).cost.peak_bytes, 250_000),
+    "mesh": (lambda model: trace(model, IDS, **STEP, mesh={"fsdp": 2, "tp": 2}).cost.peak_bytes, 1_080_000),
 }
 
 
