@@ -240,6 +240,36 @@ def test_a_quiet_model_takes_two_replays(monkeypatch):
     assert codes(SoftmaxOverOneScore(False), X) == [] and len(runs) == 2
 
 
+@pytest.mark.parametrize("bug", [False, True])
+def test_a_loop_that_pins_the_length_is_probed(bug):
+    def summed(x, mask):
+        steps = (x if bug else x * mask[..., None]).unbind(1)
+        return torch.stack([sum(steps[: at + 1]) for at in range(x.shape[1])], 1), sum(steps)
+
+    assert codes(summed, (spec("batch seq=6 8"), spec("batch seq=6", torch.bool))) == ["padding-leaks"] * bug
+
+
+def test_a_mask_without_values_is_not_taken_for_a_leak():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("past", torch.ones(64, 64).tril())
+
+        def forward(self, x):
+            h = (x @ x.mT * self.past[: x.shape[1], : x.shape[1]]) @ x
+            return F.scaled_dot_product_attention(h, h, h, is_causal=True)
+
+    assert codes(Masked(), X) == []
+    with pytest.warns(UserWarning, match="the buffer past may be a causal mask, and has no values"):
+        assert trace(Masked().to("meta"), X).lint(probe=True) == []
+
+
+def test_a_model_that_magnifies_rounding_gets_no_finding():
+    layer = nn.Linear(8, 8)
+    with pytest.warns(UserWarning, match="change with mere rounding"):
+        assert trace(lambda x: (1e7 * (layer(x) + 1e-6 * x.mean())).sin(), X).lint(probe=True) == []
+
+
 def test_findings_show_everywhere_once_probed(tmp_path):
     t = trace(MeanOfTheBatch(True), X)
     small = t.at(batch=4, seq=5)

@@ -54,6 +54,7 @@ def test_what_the_model_has_not_registered(step, held, words):
         (lambda m, x: m.a[0](x), [nn.ReLU()]),
         (lambda m, x: x + m.a.to(x.device), torch.ones(8)),
         (lambda m, x: x + m.a.type_as(x), torch.ones(8)),
+        (lambda m, x: (setattr(m, "a", [each.to(x.device) for each in m.a]), x + m.a[0])[1], [torch.ones(8)]),
         (lambda m, x: (nn.Linear(8, 8), x)[1], None),
         (lambda m, x: x * m.a, torch.tensor(2.0)),
         (lambda m, x: x[:, m.a], torch.arange(3)),

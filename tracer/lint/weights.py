@@ -114,6 +114,8 @@ def _must_move(graph: Graph, node: fx.Node) -> bool:
     meta = node.meta.get("tensor_meta")
     if meta is None or meta.requires_grad:
         return meta is not None
+    if any(_moves(graph, user) and user.args[0] is node for user in node.users):
+        return False  # the model may keep the result in its place, and on the CPU that is the same tensor
 
     def stays(user: fx.Node) -> bool:
         return user not in graph.fed and not _moves(graph, user)

@@ -10,6 +10,7 @@ from torch import fx
 
 from shapetrace.dims import Dim, free_symbols
 from shapetrace.lint.graph import axes_of, shape_of
+from shapetrace.lint.probe.limits import MOST_BYTES
 from shapetrace.lint.probe.replay import Batch, Replay
 
 _TOLERANCE = 1e-3  # of the scale of a tensor
@@ -64,6 +65,8 @@ class Comparison(NamedTuple):
         is_merged = any(dim != self.dim and free_symbols(dim) & free_symbols(self.dim) for dim in shape)
         if is_merged or not (axes or self.pooled) or first.layout != torch.strided:
             return None
+        if first.numel() * first.itemsize > MOST_BYTES:  # it is expanded, and a comparison would copy it
+            return None
         for axis in axes:
             first, second = self.of_first(first, axis), self.of_second(second, axis)
         return differ(first, second)
@@ -78,7 +81,12 @@ def failing(replay: Replay, comparison: Comparison, judged: Collection[fx.Node])
 def blame(replay: Replay, comparison: Comparison, result: fx.Node) -> fx.Node:
     """Return the first node that fails on the way to a result. What fails and is put right again is passed over."""
     pairs = zip(replay.run(comparison.first), replay.run(comparison.second))
-    verdicts = {node: comparison.fails(node, first, second) for (node, first), (_, second) in pairs}
+    # A view of a weight may be vast, and only one that is cut to the compared axis can differ.
+    compared = {node for node in replay.calls if axes_of(node, comparison.dim) or not replay.is_weight(node)}
+    verdicts = {
+        node: comparison.fails(node, first, second) if node in compared else False
+        for (node, first), (_, second) in pairs
+    }
     reached = {result}
     for node in reversed(replay.calls):
         if node in reached:

@@ -11,7 +11,7 @@ from torch import fx
 
 from shapetrace import dims
 from shapetrace.dims import Dim, Expr
-from shapetrace.lint.graph import Graph, argument, shape_of
+from shapetrace.lint.graph import Graph, Shape, argument, shape_of
 from shapetrace.lint.probe.replay import Batch
 from shapetrace.lint.probe.weights import widened
 from shapetrace.meta import CPU, metas_in
@@ -36,6 +36,15 @@ _SPECIAL_IDS, _MOST_IDS = 4, 100  # a vocabulary starts with its padding and its
 
 def example_sizes(graph: Graph) -> dict[str, int]:
     return {name: each.example or 1 for name, each in graph.recording.symbols.items() if each.origin == "input"}
+
+
+def input_shapes(graph: Graph) -> dict[fx.Node, Shape]:
+    """Return the shape of each input. A pinned size is a number in all other nodes, and so it is here."""
+    pinned = {name: size for name, size in example_sizes(graph).items() if name in graph.recording.pinned}
+    return {
+        node: tuple(dim if dim in graph.batches else dims.substitute(dim, pinned) for dim in shape_of(node) or ())
+        for node in graph.recording.graph.find_nodes(op="placeholder")
+    }
 
 
 def small_sizes(graph: Graph, samples: int) -> dict[str, int]:
@@ -84,13 +93,14 @@ class Inputs:
     def __init__(self, graph: Graph, program: Program, batch: Dim | None, padded: bool, tame: bool) -> None:
         self._graph, self._storages, self._batch, self._tame = graph, program.lineage.storages, batch, tame
         self.padded, self._generator = padded, torch.Generator().manual_seed(0)
+        self._shapes = input_shapes(graph)
         self.paths = dict(zip(graph.recording.graph.find_nodes(op="placeholder"), graph.recording.inputs))
         self.paddings = {node: padding for node in self.paths if (padding := self._padding(node))}
         if not self.paddings:
             self.paddings = {node: padding for node in self.paths if (padding := self._padded_ids(node))}
 
     def _padding(self, node: fx.Node) -> Padding | None:
-        shape, path = shape_of(node) or (), self.paths[node]
+        shape, path = self._shapes[node], self.paths[node]
         others = [dim for dim in shape if dim not in (self._batch, 1)]
         if self._batch not in shape:
             return None
@@ -101,12 +111,15 @@ class Inputs:
             shapes = (shape_of(each) or () for each in self.paths)
             named = {dim for each in shapes if self._batch in each for dim in each if isinstance(dim, Expr)}
             if len(axes := named - {self._batch}) == 1:
-                return Padding(node, path, axes.pop(), "lengths")
+                return Padding(node, path, self._fixed(axes.pop()), "lengths")
         return None
+
+    def _fixed(self, dim: Expr) -> Dim:
+        return example_sizes(self._graph)[str(dim)] if dim.name in self._graph.recording.pinned else dim
 
     def _padded_ids(self, node: fx.Node) -> Padding | None:
         """Find ids that the model compares with its id for padding, to mask with the result."""
-        graph, shape = self._graph, shape_of(node) or ()
+        graph, shape = self._graph, self._shapes[node]
         others = [dim for dim in shape if dim != self._batch]
         if len(shape) != 2 or len(others) != 1 or node.meta["tensor_meta"].dtype not in (torch.int64, torch.int32):
             return None
@@ -145,12 +158,12 @@ class Inputs:
         values: tuple[float, float] = (1, 0),
     ) -> torch.Tensor:
         """Return the input for samples of these lengths. A mask has these ``values`` for a token and for padding."""
-        meta = padding.node.meta["tensor_meta"]
+        meta, shape = padding.node.meta["tensor_meta"], self._shapes[padding.node]
         told = torch.tensor(lengths, device=CPU)
         if padding.kind != "lengths":
             real = torch.arange(dims.evaluate(padding.seq, sizes), device=CPU) < told[:, None]
             real = real.flip(1) if left else real
-            real = real.T if meta.shape.index(padding.seq) < meta.shape.index(self._batch) else real
+            real = real.T if shape.index(padding.seq) < shape.index(self._batch) else real
             if padding.kind == "ids":
                 ids, pad = self._drawn(padding.node, sizes), padding.pad_id
                 return torch.where(real, ids.masked_fill(ids == pad, int(not pad)), pad).contiguous()

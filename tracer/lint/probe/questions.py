@@ -16,7 +16,7 @@ from shapetrace.dims import Dim, Expr
 from shapetrace.lint.graph import Graph, argument, axes_of, module_of, shape_of
 from shapetrace.lint.probe.advice import REDUCTIONS, SOFTMAXES, call_text, mend_for_constant, mend_for_mixing
 from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, whole
-from shapetrace.lint.probe.inputs import Inputs, Padding, example_sizes, small_sizes
+from shapetrace.lint.probe.inputs import Inputs, Padding, example_sizes, input_shapes, small_sizes
 from shapetrace.lint.probe.replay import Batch, NotReplayed, OverLimit, Replay
 from shapetrace.meta import TraceError
 from shapetrace.record.program import Program
@@ -38,7 +38,7 @@ class Questions:
         self._batch: Dim | None = min(graph.batches & given, key=str, default=None)
         outputs = (each for node in graph.recording.graph.find_nodes(op="output") for each in node.all_input_nodes)
         self._outputs = list(dict.fromkeys(map(self._replay.resolved, outputs)))
-        self._judged = self._results()
+        self._judged, self._shapes = self._results(), input_shapes(graph)
         self._causal: dict[Dim, fx.Node] = {}  # for each axis that is masked so, the first node that shows it
         self._suspects: dict[fx.Node, str] = {}  # the calls that look constant, each with what was probably meant
         self._unpadded = ""  # why the samples cannot be padded
@@ -87,7 +87,7 @@ class Questions:
         small, example = small_sizes(self._graph, samples=3), example_sizes(self._graph)
         is_cheap = False
         with suppress(OverLimit):
-            is_cheap = self._replay.work_at(small) < _MUCH_WORK
+            is_cheap = sum(self._replay.work_at(small)) < _MUCH_WORK
         small = small if is_cheap else small_sizes(self._graph, samples=2)
         choices = [small, example][: 1 + (small != example)]
         for sizes, tame, padded in product(choices, (False, True), (True, False)):
@@ -132,9 +132,16 @@ class Questions:
         """Whether an axis may be a sequence. A fixed size must not be that of the inputs' features too."""
         if isinstance(dim, Expr):
             return dim != self._batch
-        metas = [meta for meta in self._graph.recording.inputs.values() if dim in meta.shape]
-        is_features = any(each.dtype.is_floating_point and each.shape[-1] == dim for each in metas)
-        return bool(metas) and not is_features and all(each.shape.count(dim) == 1 for each in metas)
+        shapes = {node: shape for node, shape in self._shapes.items() if dim in shape}
+        floats = (shape for node, shape in shapes.items() if node.meta["tensor_meta"].dtype.is_floating_point)
+        is_features = any(shape[-1] == dim for shape in floats)
+        return bool(shapes) and not is_features and all(shape.count(dim) == 1 for shape in shapes.values())
+
+    def _axes(self, input: fx.Node, dim: Dim) -> list[int]:
+        return [axis for axis, size in enumerate(self._shapes[input]) if size == dim]
+
+    def _along(self, batch: Batch, dim: Dim, part: Part) -> dict[fx.Node, torch.Tensor]:
+        return {node: reduce(part, self._axes(node, dim), each).contiguous() for node, each in batch.tensors.items()}
 
     def _is_causal_mask(self, node: fx.Node, value: torch.Tensor) -> bool:
         """Whether scores, weights or an attention's mask block a triangle. T5's positions are one, but no mask."""
@@ -172,12 +179,19 @@ class Questions:
         fresh, tensors = self._inputs.draw(batch.sizes, turn=1).tensors, dict(batch.tensors)
         for node in tensors if nodes is None else nodes:
             tensors[node] = tensors[node].clone()
-            for axis in axes_of(node, dim):
+            for axis in self._axes(node, dim):
                 part(tensors[node], axis).copy_(part(fresh[node], axis))
         return batch._replace(tensors=tensors)
 
     def _rotated(self, batch: Batch, dim: Dim) -> Batch:
-        return batch._replace(tensors={node: _along(each, node, dim, _rolled) for node, each in batch.tensors.items()})
+        return batch._replace(tensors=self._along(batch, dim, _rolled))
+
+    def _blame(self, comparison: Comparison, result: fx.Node) -> fx.Node:
+        """Return the node at which a result first fails, unless mere rounding would change that result too."""
+        first = comparison.first
+        if failing(self._replay, Comparison(first, first._replace(jitter=True), 0, whole, whole, True), [result]):
+            raise NotReplayed("with random weights, the model's results change with mere rounding")
+        return blame(self._replay, comparison, result)
 
     def _passes(self, comparison: Comparison, judged: list[fx.Node]) -> bool:
         with suppress(NotReplayed):
@@ -219,13 +233,13 @@ class Questions:
             others = _span(1, None)
             redrawn = Comparison(base, self._changed(base, batch, _span(0, 1)), batch, others, others)
         if failed := failed or failing(replay, redrawn, judged):
-            node = blame(replay, redrawn, failed[0])
+            node = self._blame(redrawn, failed[0])
             seen = "when one sample is redrawn, the other samples change too"
             yield self._finding("samples-mix", node, seen, mend_for_mixing(self._graph, replay, node, batch))
         else:
             rotated = Comparison(base, self._rotated(base, batch), batch, _rolled, whole)
             if moved := self._failing_if_it_runs(rotated, judged):
-                node = blame(replay, rotated, moved[0])
+                node = self._blame(rotated, moved[0])
                 yield self._finding(
                     "batch-position",
                     node,
@@ -255,10 +269,11 @@ class Questions:
                 leaks.append(leak)
                 judged = leak[1]
             else:
-                node = blame(self._replay, leaks[0][0], judged[0])
+                node = self._blame(leaks[0][0], judged[0])
                 mask = padding.path if padding.kind == "mask" else f"the mask of {padding.path}"
                 mend = f"Apply {mask} here, so that the padded positions do not count."
-                if padding.meaning and not self._leak(padding, judged, False, padding.meaning[::-1]):
+                is_read = leaks[0][0].second.sizes == self._base.sizes  # and not only counted
+                if padding.meaning and is_read and not self._leak(padding, judged, False, padding.meaning[::-1]):
                     mend = f"The mask was probably inverted: by its name it is {padding.meaning[0]} for a token."
                 elif self._replay.names[node] in (*SOFTMAXES, *_ATTENTIONS):
                     mend = f"The scores of the padded keys must be -inf: apply {mask} along their last axis."
@@ -311,17 +326,18 @@ class Questions:
         # Some padding may have to stay, where the trace assumed that there is some or needs a longer sequence.
         for size in sorted({length, length + 1, sizes[str(seq)] - 1}):
             shorter, part = {**sizes, str(seq): size}, _span(-size, None) if left else _span(0, size)
-            cut = {node: _along(each, node, seq, part).contiguous() for node, each in base.tensors.items()}
-            shortened = padded._replace(second=Batch(shorter, cut))
+            shortened = padded._replace(second=Batch(shorter, self._along(base, seq, part)))
             if (changed := self._failing_if_it_runs(shortened, judged)) is not None:
                 return (shortened, changed) if changed else None
         return None
 
     def _future(self) -> Iterator[Finding]:
         early, late = _span(0, -_CHANGED), _span(-_CHANGED, None)
+        for result in () if self._causal else self._judged:
+            self._require_masks(result)
         for seq, mask in self._causal.items():
             judged = [node for node in self._served_by(mask) if axes_of(node, seq)]
-            given = [node for node in self._data() if axes_of(node, seq)]
+            given = [node for node in self._data() if self._axes(node, seq)]
             leaks: dict[fx.Node, Comparison] = {}
             # An encoder's input may share the axis, and is meant to be seen whole. So every input must leak.
             for node in given:
@@ -334,7 +350,8 @@ class Questions:
                     judged = [each for each in judged if each in failed or each not in reached]
                     leaks |= dict.fromkeys(failed, redrawn)
             if result := next((each for each in judged if each in leaks), None):
-                node = blame(self._replay, leaks[result], result)
+                self._require_masks(result)
+                node = self._blame(leaks[result], result)
                 mend = f"It must read only the present and the past along {seq}: mask it, or pad it on the left alone."
                 if self._replay.names[node] in SOFTMAXES:
                     mend = "It must run over the keys, after a mask that blocks all above the diagonal."
@@ -342,6 +359,13 @@ class Questions:
                     mend = "Its mask must block all above the diagonal, and a float mask does that with -inf."
                 seen = "despite a causal mask, later positions change earlier results"
                 yield self._finding("future-leaks", node, seen, mend)
+
+    def _require_masks(self, result: fx.Node) -> None:
+        """Refuse where a result takes a table of each position against each from a buffer that has no values."""
+        for node in self._judged[result] & self._replay.names.keys():
+            shape, buffer = shape_of(node) or (), self._replay.made_up_buffer(node)
+            if buffer and len(shape) > 1 and shape[-1] == shape[-2] and self._counts_positions(shape[-1]):
+                raise NotReplayed(f"the buffer {buffer} may be a causal mask, and has no values")
 
     def _constants(self) -> Iterator[Finding]:
         replay, scales = self._replay, dict[fx.Node, float]()
@@ -372,7 +396,3 @@ def _span(start: int, stop: int | None) -> Part:
 
 def _rolled(tensor: torch.Tensor, axis: int) -> torch.Tensor:
     return tensor.roll(1, axis)
-
-
-def _along(tensor: torch.Tensor, node: fx.Node, dim: Dim, part: Part) -> torch.Tensor:
-    return reduce(part, axes_of(node, dim), tensor)

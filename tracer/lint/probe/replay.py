@@ -18,7 +18,7 @@ from shapetrace.lint.graph import Graph, name_of
 from shapetrace.lint.probe import limits
 from shapetrace.lint.probe.blocks import repeats
 from shapetrace.lint.probe.weights import FEATURES, PRODUCTS, Weights, widened
-from shapetrace.meta import Real, map_leaves, number_at
+from shapetrace.meta import CPU, Real, map_leaves, number_at
 from shapetrace.record.program import Definition, Expectation, Program
 from shapetrace.record.recheck import is_expected
 from shapetrace.record.replay import TRAINING, as_made, assign_data, call_seeded, on_cpu
@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     sizes: Mapping[str, int]
     tensors: dict[fx.Node, torch.Tensor]
     seed: int = 0  # of the model's own random draws
+    jitter: bool = False  # products are rounded in another way, as a kernel may do for another layout
 
 
 class Replay:
@@ -50,7 +51,7 @@ class Replay:
     def __init__(self, graph: Graph, program: Program, work_done: int = 0) -> None:
         self._lineage = lineage = program.lineage
         self._weights, self._guards = Weights(lineage.storages), graph.recording.guards
-        self.work_done, self._work = work_done, dict[frozenset[Any], int]()  # of one replay, by its sizes
+        self.work_done, self._work = work_done, dict[frozenset[Any], list[int]]()  # of each call, by the sizes
         self._draws: dict[fx.Node, bool] = {}  # whether a call takes random numbers
         self._checked: dict[str, Any] = {}  # for a size that data decides: from where on to predict the memory again
         self.kept: tuple[Batch, dict[fx.Node, Any]] | None = None  # the results that most comparisons start from
@@ -94,8 +95,17 @@ class Replay:
             waiting += new
         return found
 
-    def work_at(self, sizes: Mapping[str, Any]) -> int:
-        """Predict the work of one replay, and refuse sizes at which it would take too much memory."""
+    def is_weight(self, node: fx.Node) -> bool:
+        """Whether a node is a weight, or a view or a cast of one."""
+        return self._weights.behind(node) is not None
+
+    def made_up_buffer(self, node: fx.Node) -> str | None:
+        """Name the buffer without values that a node views, if there is one."""
+        storage = self._weights.behind(node)
+        return storage.name if storage and storage.kind == "buffer" and storage.real is None else None
+
+    def work_at(self, sizes: Mapping[str, Any]) -> list[int]:
+        """Predict the work of each call, and refuse sizes at which it would take too much memory."""
         if (key := frozenset(sizes.items())) in self._work:
             return self._work[key]
         prediction, storages = limits.Prediction(self._weights, self.names, sizes), self._lineage.storages
@@ -110,7 +120,7 @@ class Replay:
                 at = ", ".join(f"{name}={size}" for name, size in sizes.items())
                 raise OverLimit(f"{self._described(node)} would take it past its 2 GiB of memory at {at}")
             alive -= freed[node]
-        return self._work.setdefault(key, sum(map(prediction.work, self.calls)))
+        return self._work.setdefault(key, [*map(prediction.work, self.calls)])
 
     def run(self, batch: Batch) -> Iterator[tuple[fx.Node, Any]]:
         """Yield each call with its value. A later call may still change that value in place."""
@@ -127,18 +137,18 @@ class Replay:
 
         self._require_guards(sizes)
         work = self.work_at(batch.sizes)
-        if self.work_done + work > limits.MOST_WORK:
-            raise OverLimit("it would take more than its limit of work, which is about 20 seconds")
-        self.work_done += work
+        if self.work_done + sum(work) > limits.MOST_WORK:
+            raise OverLimit("it would take more than its limit of work, which is 10 to 30 seconds of one core")
         for node in batch.tensors:
             self._check(node, values[node], sizes)
         for index, node in enumerate(self.calls):
+            self.work_done += work[index]
             try:
                 args, kwargs = map_leaves(_in_float32, fx.map_arg((node.args, node.kwargs), value))
                 # A mode slows each op, so it is only for the calls that the first replay saw draw.
                 watching = internals.DispatchMode(partial(self._run_op, node, 2 * index + batch.seed))
                 with internals.only_modes(None, watching) if self._draws.get(node, True) else nullcontext():
-                    values[node] = self._call(node, args, kwargs)
+                    values[node] = self._call(node, args, kwargs, batch.jitter)
             except NotReplayed:
                 raise
             except Exception as error:
@@ -163,7 +173,7 @@ class Replay:
             if dims.substitute(guard.condition, sizes) is False:
                 raise NotReplayed(f"its inputs break the guard {guard}")
 
-    def _call(self, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, node: fx.Node, args: Any, kwargs: dict[str, Any], jitter: bool) -> Any:
         name, target = self.names[node], node.target
         if name == "batch_norm":
             # In training it mixes samples on purpose. A fixed gain keeps the signal at the size that it would have.
@@ -187,10 +197,13 @@ class Replay:
             elif axis == 0:
                 args[2:3] = [None]
                 kwargs.pop("bias", None)
-            part = target(*args, **kwargs)
-            copies = [part] * (features // FEATURES) + [part.narrow(results_axis, 0, features % FEATURES)]
-            return torch.cat(copies, results_axis)
-        return target(*args, **kwargs)
+        result = target(*args, **kwargs)
+        if jitter and name in PRODUCTS and result.is_floating_point():
+            result += _rounding(result)
+        if node in self._narrowed:
+            rest = result.narrow(results_axis, 0, features % FEATURES)
+            return torch.cat([result] * (features // FEATURES) + [rest], results_axis)
+        return result
 
     def _run_op(self, node: fx.Node, seed: int, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an ATen op. Dropout keeps everything, inside fused layers too."""
@@ -221,6 +234,11 @@ class Replay:
 
     def _described(self, node: fx.Node) -> str:
         return self.names[node] + (f" at {source}" if (source := node.meta.get("source")) else "")
+
+
+def _rounding(tensor: torch.Tensor) -> torch.Tensor:
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), dtype=tensor.dtype, device=CPU)
+    return noise.mul_(tensor).mul_(1e-6)
 
 
 def _in_float32(leaf: Any) -> Any:
