@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from shapetrace import TraceError, spec, trace
 
@@ -52,6 +53,17 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 7
+
+
 class Model(nn.Module):
     def __init__(self, body):
         super().__init__()
@@ -93,11 +105,18 @@ KEPT = {
         torch.autocast("cpu")(lambda: Recomputed.apply(x, self.second))().float()
     ),
     "a hook on a result": lambda self, x: hooked(Scaled.apply(self.first(x), 2, float), torch.neg),
+    "in a checkpoint": lambda self, x: checkpoint(
+        lambda y: Scaled.apply(self.second(y), 2, float), self.first(x), use_reentrant=True
+    ),
+    "in place": lambda self, x: Doubled.apply(self.first(x)).sin(),
     "a hook": lambda self, x: hooked(self.first(x), lambda grad: -grad),
     "a method as hook": lambda self, x: hooked(self.first(x), self.tripled),
     "a removed hook": lambda self, x: hooked(self.first(x), self.tripled, removed=True),
 }
 REFUSED = {
+    "no call, in a checkpoint": lambda self, x: checkpoint(
+        lambda y: Reversed.apply(y.sin()), self.first(x), use_reentrant=True
+    ),
     "no call": lambda self, x: self.second(Reversed.apply(self.first(x))),
     "no call, on the input": lambda self, x: self.second(Reversed.apply(x)),
     "a computed tensor": lambda self, x: Recomputed.apply(self.first(x), lambda y: y * x),

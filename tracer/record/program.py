@@ -104,6 +104,7 @@ class Applied:
     source: Source | None
     function: type[torch.autograd.Function] | None
     args: tuple[Any, ...] | None = None  # None where no graph can hold them
+    trains: bool = False  # whether an input needed a gradient
     start: int = 0
     end: int = 0
     outputs: dict[fx.Node, int] = field(default_factory=dict)

@@ -29,7 +29,7 @@ def custom_functions(graph: fx.Graph, program: Program) -> Functions:
     order, leaving, found = list(program.lineage.order), set(program.interface.results), Functions({}, set(), {})
     for applied in program.applied:
         inside = {node for node in order[applied.start : applied.end] if node.graph is graph}
-        if applied.function is CheckpointFunction and (applied.outputs or not program.grad):
+        if applied.function is CheckpointFunction and (applied.trains or applied.outputs or not program.grad):
             found.recomputed.update(inside)
         elif applied.outputs or applied.modes.grad or not program.grad:
             inside = {node for node in inside if node.op != "get_attr" and "value" not in node.meta}

@@ -31,7 +31,6 @@ class ForwardEngine:
     ) -> None:
         self._cursor, self._recorder, self._results = cursor, recorder, results
         self._lowering, self._isolated = lowering, isolated
-        self._bypassed = False  # a call bypassed the function mode: from a scripted function, vmap or a thread
 
     def ask(self, query: CallQuery, rule: Rule | None) -> CallResult | None:
         autocast = query.modes.cpu_autocast or query.modes.cuda_autocast
@@ -52,7 +51,6 @@ class ForwardEngine:
         results = self._results
         if self._cursor.inside:
             return results.nest(answer.call.result, results.make(answer, None, tensors, True))
-        self._bypassed = True
         return results.deliver(answer, self._recorder.record(op, args, kwargs), tensors, below_autograd=True)
 
     def opaque_call(
@@ -72,7 +70,7 @@ class ForwardEngine:
     rehearsal = in_phase = run_backward = run_optimizer = require_autograd
 
     def failed_without_autograd(self, error: Exception) -> bool:
-        return self._bypassed and "leaf Variable" in str(error)  # to C++, all our tensors look like leaves
+        return "leaf Variable" in str(error)  # to C++, all our tensors look like leaves
 
     def watching(self) -> AbstractContextManager[None]:
         return nullcontext()

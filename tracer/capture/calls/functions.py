@@ -29,6 +29,8 @@ from shapetrace.record.copying import is_atom, is_leaf
 from shapetrace.record.modes import current_modes
 from shapetrace.record.program import Amended, Applied, Hooked
 
+_CHECKPOINT = inspect.unwrap(CheckpointFunction.forward).__code__
+
 
 class CustomFunctions:
     """Lists each call of a custom Function with the range of nodes that it made, and each hook."""
@@ -44,6 +46,7 @@ class CustomFunctions:
         self.open = False
         self._frame_id = 0  # of the forward that is running; the frame itself would keep its tensors alive
         self._context: weakref.ref[Any] | None = None
+        self._recomputed = False
         self._grad = True  # false in the model's own ``no_grad`` block, which a forward cannot tell from its own
         self._made: list[weakref.ref[Any]] = []
         self._forwards: set[CodeType] | None = None
@@ -54,13 +57,15 @@ class CustomFunctions:
             return call(func, args, kwargs)
         in_apply = not internals.forward_grad_enabled()
         frame = self._outermost_forward() if in_apply else None
+        # ``apply`` makes a view of an input that ``forward`` has returned.
+        passes_on = in_apply and func is torch.Tensor.view_as and args[0] is args[-1]
+        if frame is None and in_apply and not passes_on:
+            frame = frames.outermost([_CHECKPOINT], "forward")
         # A new frame may have the old one's address, but results get a ``grad_fn`` only when ``apply`` returns.
         if self.open and (id(frame) != self._frame_id or self._results() or (self._context and not self._context())):
             self.close()
-        if frame is not None and not self.open:
-            self._open(frame, frames.positional_arguments(frame))
-        elif frame is None and in_apply and func is torch.Tensor.view_as and not torch.is_inference_mode_enabled():
-            self._open(None, [args[0]])  # ``apply`` makes a view of an input that ``forward`` has returned
+        if not self.open and (frame or (passes_on and not torch.is_inference_mode_enabled())):
+            self._open(frame, frames.positional_arguments(frame) if frame else [args[0]])
         result = call(func, args, kwargs)
         if self.open:
             # One that has a ``grad_fn`` already is an input, which the call has handed back.
@@ -75,9 +80,14 @@ class CustomFunctions:
         if frame is not None and applied.function is not CheckpointFunction:
             with suppress(Unrepeatable):
                 applied.args, _ = self._builder.aliases.in_call(self._converted(args), {}, frame.f_back)
+        applied.trains = modes.grad and any(getattr(context, "needs_input_grad", ()))
         applied.start = self._builder.count
         self.applied.append(applied)
         self.open, self._frame_id = True, id(frame) if frame else 0
+        # In a checkpoint, a result's ``grad_fn`` is the checkpoint's.
+        self._recomputed = applied.function is not CheckpointFunction and bool(
+            frames.outermost([_CHECKPOINT], "forward")
+        )
         self._context = None if context is None else weakref.ref(context)
 
     def _results(self) -> list[Any]:
@@ -88,7 +98,7 @@ class CustomFunctions:
             applied = self.applied[-1]
             applied.end = self._builder.count
             order, further = self._builder.lineage.order, self._builder.aliases.further
-            for tensor in self._results():
+            for tensor in () if self._recomputed else self._results():
                 applied.function = internals.function_of(tensor.grad_fn)
                 for node in (tensor._node, *further.get(tensor._node, ())):
                     if order[node] >= applied.start:
@@ -132,9 +142,10 @@ class CustomFunctions:
         self.applied, self.hooked, self.amended = [], [], []
 
     def _outermost_forward(self) -> FrameType | None:
+        """Find the outermost Function but for checkpoints, whose calls the module makes one by one."""
         if self._forwards is None:
             methods = (inspect.unwrap(cls.forward) for cls in _subclasses(torch.autograd.Function))
-            self._forwards = {method.__code__ for method in methods if hasattr(method, "__code__")}
+            self._forwards = {method.__code__ for method in methods if hasattr(method, "__code__")} - {_CHECKPOINT}
         return frames.outermost(self._forwards, "forward")
 
 
