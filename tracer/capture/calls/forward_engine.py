@@ -70,7 +70,8 @@ class ForwardEngine:
     rehearsal = in_phase = run_backward = run_optimizer = require_autograd
 
     def failed_without_autograd(self, error: Exception) -> bool:
-        return "leaf Variable" in str(error)  # to C++, all our tensors look like leaves
+        # To C++, all our tensors look like leaves. Reading the text of a rule's error would pin sizes.
+        return type(error) is RuntimeError and "leaf Variable" in str(error)
 
     def watching(self) -> AbstractContextManager[None]:
         return nullcontext()
