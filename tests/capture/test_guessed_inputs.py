@@ -26,9 +26,9 @@ class Tagger(Words):
         return self.head(self.embed(ids) + extra[:, None]) * mask[..., None]
 
 
-class Masked(Words):
-    def forward(self, ids, mask):
-        return self.embed(ids) * mask[..., None]
+class Scaled(Words):
+    def forward(self, ids, gain):
+        return self.embed(ids) * gain[..., None]
 
 
 class LeNet(nn.Module):
@@ -70,6 +70,35 @@ def test_the_inputs_are_chosen_and_listed(model, inputs):
     assert t.assumptions[0].basis == "guessed" and "no inputs were given" in str(t)
 
 
+class Layers(Words):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.conv = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.Conv2d(4, 4, 1)
+
+
+def attended(self, x, mask):
+    heads = self.head(x).unflatten(-1, (2, 10)).transpose(1, 2)
+    return (heads @ heads.mT).masked_fill(mask == 0, -1e9).softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [
+        (lambda self, ids, mask: self.embed(ids) * mask[..., None], "[int64[batch, seq], bool[batch, seq]]"),
+        (lambda self, x, mask: self.head(x) + (1 - mask)[..., None], "[float32[batch, seq, 8], int64[batch, seq]]"),
+        (lambda self, x, src_mask: self.encode(x, src_mask), "[float32[batch, seq, 8], bool[seq, seq]]"),
+        (attended, "[float32[batch, seq, 8], bool[batch, 1, 1, seq]]"),
+        (lambda self, x, mask: self.conv(torch.cat([x, mask], 1)), "[float32[batch, 3, h, w], bool[batch, 1, h, w]]"),
+        (
+            lambda self, x, lengths: self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1],
+            "[float32[batch, seq, 8], int64[batch]]",
+        ),
+    ],
+)
+def test_a_mask_or_lengths_follow_the_first_input(forward, inputs):
+    assert str(trace(type("Net", (Layers,), {"forward": forward})()).inputs) == inputs
+
+
 def test_the_trace_runs_as_the_model_does():
     model, ids = Words(), torch.randint(20, (3, 7))
     assert torch.allclose(trace(model).module(ids), model(ids))
@@ -81,8 +110,8 @@ def test_a_mistake_behind_the_first_layer_is_the_models_own():
 
 
 def test_inputs_that_nothing_tells_are_asked_for():
-    with pytest.raises(TraceError, match=r'(?s)the shape of mask.*"ids": spec\("batch seq", torch.int64\)'):
-        trace(Masked())
+    with pytest.raises(TraceError, match=r'(?s)the shape of gain.*"ids": spec\("batch seq", torch.int64\)'):
+        trace(Scaled())
 
 
 def test_a_function_without_arguments_is_traced_as_it_is():
@@ -94,7 +123,7 @@ def test_the_command_says_what_it_chose_and_probes(capsys):
     assert main([f"{__file__}:Words", "--quiet", "--lint"]) == 0
     printed = capsys.readouterr()
     assert "ids is int64[batch, seq]" in printed.err and "No findings" in printed.out
-    assert main([f"{__file__}:Masked"]) == 2
-    assert "--input 'ids: int64[batch seq]' --input 'mask: batch seq'" in capsys.readouterr().err
+    assert main([f"{__file__}:Scaled"]) == 2
+    assert "--input 'ids: int64[batch seq]' --input 'gain: batch seq'" in capsys.readouterr().err
     assert main(["torch.nn:LayerNorm(1)", "--input", "batch 1", "--quiet", "--lint"]) == 1
     assert "constant-result" in capsys.readouterr().out

@@ -161,6 +161,13 @@ def test_a_mask_may_be_one_that_is_added_to_the_scores():
     assert codes(lambda x, mask: (x @ x.mT + mask).softmax(-1) @ x, (X, spec("batch 1 seq"))) == []
 
 
+def test_two_inputs_of_one_length_are_padded_together():
+    def both(x, y, x_mask, y_mask):
+        return (x * x_mask[..., None]).sum(1) + (y * y_mask[..., None]).sum(1)
+
+    assert codes(both, (X, X, MASK, MASK)) == []
+
+
 def test_a_model_that_returns_its_loss_is_judged_by_its_last_layer():
     for bug in (True, False):
         model = MeanOfTheBatch(bug)
@@ -297,6 +304,8 @@ def test_it_says_what_did_not_run(monkeypatch):
         trace(lambda x: x * torch.ones(1).expand(1 << 30), spec("batch 1")).lint(probe=True)
     with pytest.warns(UserWarning, match="did not run: ones at .* 2 GiB"):  # data decides this size
         trace(lambda x: x + torch.ones(((x > -9).sum() * 10**8).item()).sum(), spec("batch 1")).lint(probe=True)
+    with pytest.warns(UserWarning, match="padding leaks: the model takes mask, but the trace was given none"):
+        trace(lambda x, mask=None: x.mean(1), X).lint(probe=True)
     monkeypatch.setattr(limits, "MOST_WORK", 0)
     with pytest.warns(UserWarning, match="did not run: it would take more than"):
         trace(MeanOfTheBatch(True), X).lint(probe=True)

@@ -18,6 +18,10 @@ from shapetrace.record.specs import BATCH_NAME
 _T = TypeVar("_T")
 Shape = tuple[Dim, ...]
 
+# The names of the inputs that tell which positions are padding.
+MASK_NAME = re.compile(r"mask|(?<![a-z])(pad|padding|valid|keep)(?![a-z])", re.IGNORECASE)
+LENGTHS_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?$", re.IGNORECASE)
+
 RESHAPES = frozenset(("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"))
 
 

@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from shapetrace import dims
 from shapetrace.capture.model.boundary import interface_of
 from shapetrace.dims import Condition
 from shapetrace.lint.batch import mixed
-from shapetrace.lint.graph import Graph, axes_of, operands
+from shapetrace.lint.graph import LENGTHS_NAME, MASK_NAME, Graph, axes_of, operands
 from shapetrace.meta import TraceError
 from shapetrace.planning import jobs
 from shapetrace.record.annotations import Annotation, choices_of, hints_of
@@ -126,10 +126,15 @@ class _Search:
 
     def __init__(self, names: list[str], told: dict[str, Annotation], dtype: torch.dtype) -> None:
         self._names, self._told, self._dtype, self._traces = names, told, dtype, 0
+        # No layer demands anything of a mask or of lengths, so their names have to tell.
+        self._marks = [x for x in names[1:] if x not in told and (MASK_NAME.search(x) or LENGTHS_NAME.search(x))]
         self._forms = {name: list(_forms_of(told[name], dtype)) if name in told else _FORMS for name in names}
 
     def run(self, record: Callable[[dict[str, Spec]], Recording]) -> dict[str, Spec]:
         """Return the first inputs that work. Failing that, those that got furthest, whose error is the model's own."""
+        if self._marks and (specs := self._with_marks(record)):
+            return specs
+        self._traces = 0
         at, trials = dict.fromkeys(self._names, 0), list[_Trial]()
         together = False  # inputs that are misread together, as a query, a key and a value are, move on together
         while self._traces < _MOST_TRACES:
@@ -153,6 +158,25 @@ class _Search:
             raise self._refusal(best)
         return best.specs
 
+    def _with_marks(self, record: Callable[[dict[str, Spec]], Recording]) -> dict[str, Spec] | None:
+        """Return inputs whose masks and lengths follow the first input's positions, if those work at every size."""
+        others = [name for name in self._names if name not in self._marks]
+        for index, lead in enumerate(self._forms[others[0]]):
+            forms = {name: self._forms[name][min(index, len(self._forms[name]) - 1)] for name in others}
+            for mask, lengths in _marks_for(lead):
+                forms |= {name: lengths if LENGTHS_NAME.search(name) else mask for name in self._marks}
+                trial = self._fitted(forms, record)
+                recording = trial.graph.recording
+                works = recording.error is None and set(self._unknown(trial)) <= set(self._marks)
+                is_free = not recording.pinned and all(
+                    trial.specs[name].shape == spec(forms[name].axes).shape for name in self._marks
+                )
+                if works and is_free and not (_is_misread(trial) or _has_unbatched_convolution(trial.graph)):
+                    return trial.specs
+                if mask.dtype is torch.bool and not any(_reached(trial.graph, dict.fromkeys(self._marks)).values()):
+                    break  # it failed before it came to them
+        return None
+
     def _unknown(self, trial: _Trial) -> list[str]:
         return [name for name in self._names if name not in self._told and not trial.layers[name]]
 
@@ -173,7 +197,8 @@ class _Search:
                     raise
                 tried.append((specs, recording := error.partial))
             # The last branch that the run took led to its failure, if any size did.
-            guards = recording.checks or recording.guards
+            given = {name for name, each in recording.symbols.items() if each.origin == "input"}
+            guards = [each for each in recording.checks or recording.guards if each.condition.symbols <= given]
             if not guards or guards[-1].kind == "op":
                 break
             needs.append(need := dims.negate(guards[-1].condition))
@@ -201,6 +226,8 @@ class _Search:
         for name, each in trial.specs.items():
             axes = likely if name in unknown else " ".join(map(str, each.shape))
             dtype = "" if name in unknown or each.dtype.is_floating_point else str(each.dtype)
+            if name in unknown and name in self._marks:
+                axes, dtype = ("batch", "torch.int64") if LENGTHS_NAME.search(name) else ("batch seq", "torch.bool")
             specs.append(f'"{name}": spec("{axes}"{", " * bool(dtype)}{dtype})')
             options.append(f"{name}: {dtype.removeprefix('torch.')}[{axes}]" if dtype else f"{name}: {axes}")
         error = InputsNeeded(f"the model needs inputs, and nothing tells the shape of {' and '.join(unknown)}")
@@ -227,6 +254,20 @@ def _forms_of(annotation: Annotation, floats: torch.dtype) -> Iterator[_Form]:
             is_plain = axis.size and "{" not in axis.size
             words.append(lead if axis.is_variadic else axis.size if is_plain else f"{{}}axis{index}")
         yield _Form(" ".join(words), dtype)
+
+
+def _marks_for(lead: _Form) -> Iterator[tuple[_Form, _Form]]:
+    """Yield the forms that a mask and lengths may have beside an input of this form, the likeliest first."""
+    names = [each for each in lead.axes.split() if each.isidentifier()]
+    batch = next(filter(BATCH_NAME.fullmatch, names), None)
+    positions = [each for each in names if each != batch]
+    if batch is None or not positions:
+        return
+    shapes = ["{0} {1}", "{0} {1} {1}", "{0} 1 1 {1}", "{1} {1}", "{0} {1} 1"]
+    if positions[-2:] == ["h", "w"]:
+        shapes, positions = ["{0} 1 {1}", "{0} {1}"], [" ".join(positions)]
+    for shape, dtype in product(shapes, (torch.bool, torch.long)):
+        yield _Form(shape.format(batch, positions[0]), dtype), _Form(batch, torch.long)
 
 
 def _solved(

@@ -11,14 +11,12 @@ from torch import fx
 
 from shapetrace import dims
 from shapetrace.dims import Dim, Expr
-from shapetrace.lint.graph import Graph, Shape, argument, shape_of
+from shapetrace.lint.graph import LENGTHS_NAME, MASK_NAME, Graph, Shape, argument, shape_of
 from shapetrace.lint.probe.replay import Batch
 from shapetrace.lint.probe.weights import widened
 from shapetrace.meta import CPU, metas_in
 from shapetrace.record.program import Program
 
-_MASK = re.compile(r"mask|(?<![a-z])(pad|padding|valid|keep)(?![a-z])", re.IGNORECASE)
-_LENGTHS = re.compile(r"(?<![a-z])(seq)?len(gth)?s?$", re.IGNORECASE)
 _LEAST_SIZE, _MOST_TRIES = 7, 2048
 # The names that say which value marks a token, and which padding. Others, such as padding_mask, are used both ways.
 _MEANINGS = {r"attention_mask|(?<![a-z])(valid|keep)": (1, 0), "key_padding_mask": (0, 1)}
@@ -104,10 +102,10 @@ class Inputs:
         others = [dim for dim in shape if dim not in (self._batch, 1)]
         if self._batch not in shape:
             return None
-        if _MASK.search(path) and len(others) == 1:
+        if MASK_NAME.search(path) and len(others) == 1:
             meaning = next((values for name, values in _MEANINGS.items() if re.search(name, path)), None)
             return Padding(node, path, others[0], "mask", meaning)
-        if _LENGTHS.search(path) and not others and not node.meta["tensor_meta"].dtype.is_floating_point:
+        if LENGTHS_NAME.search(path) and not others and not node.meta["tensor_meta"].dtype.is_floating_point:
             shapes = (shape_of(each) or () for each in self.paths)
             named = {dim for each in shapes if self._batch in each for dim in each if isinstance(dim, Expr)}
             if len(axes := named - {self._batch}) == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import fx
 
 from shapetrace import dims
 from shapetrace.dims import Dim, Expr
+from shapetrace.lint.batch import lost
 from shapetrace.lint.graph import Graph, argument, axes_of, module_of, shape_of
 from shapetrace.lint.probe.advice import REDUCTIONS, SOFTMAXES, call_text, mend_for_constant, mend_for_mixing
 from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, whole
@@ -24,6 +26,7 @@ from shapetrace.record.recording import Finding
 
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SHUFFLES = ("randperm", "randint", "multinomial")
+_PADDING = re.compile(r"mask|attention_mask|\w*pad\w*_mask|lengths")
 _CHANGED = 2  # positions that count as the future, and the fewest that count as padding
 _TOKENS = 2  # in a padded sample. With few, a zero for the padding shows in a maximum.
 _MUCH_WORK = 10**9  # of one replay. Beyond it, two samples have to do.
@@ -217,7 +220,7 @@ class Questions:
             raise NotReplayed('no input has an axis that is named as the batch, as in spec("batch 8")')
         if str(batch) in self._graph.recording.pinned or base.sizes[str(batch)] < 2:
             raise NotReplayed(f"the trace holds only at {batch}={base.sizes[str(batch)]}")
-        if not self._judged:
+        if not self._judged and not any(lost(self._graph)):
             raise NotReplayed(f"no result has the axis {batch}")
         # A table of each sample against each, or a shuffle, mixes them on purpose.
         meant = {node for node, name in replay.names.items() if len(axes_of(node, batch)) > 1}
@@ -248,6 +251,10 @@ class Questions:
                 )
 
     def _padding(self) -> Iterator[Finding]:
+        interface = self._program.interface
+        optional = interface.signature.parameters if interface.signature and not self._inputs.paddings else ()
+        if name := next((x for x in optional if _PADDING.fullmatch(x) and interface.arguments.get(x) is None), None):
+            raise NotReplayed(f"the model takes {name}, but the trace was given none")
         if self._inputs.paddings and not self._inputs.padded:
             yield from self._padding_of_another_trace()
             return
@@ -305,8 +312,15 @@ class Questions:
         seq, sizes, inputs = padding.seq, self._base.sizes, self._inputs
         full = dims.evaluate(seq, sizes)
         length = min(full - _CHANGED, _TOKENS)
-        told = inputs.told(padding, sizes, [length] * sizes[str(self._batch)], left, values)
-        base = self._base._replace(tensors={**self._base.tensors, padding.node: told})
+        lengths = [length] * sizes[str(self._batch)]
+        # Every mask along this axis marks the same positions, since all inputs along it are redrawn.
+        masks = {
+            node: inputs.told(each, sizes, lengths, left, each.meaning or values)
+            for node, each in inputs.paddings.items()
+            if each.seq == seq
+        }
+        masks[padding.node] = inputs.told(padding, sizes, lengths, left, values)
+        base = self._base._replace(tensors=self._base.tensors | masks)
         real, rest = (_span(-length, None), _span(0, -length)) if left else (_span(0, length), _span(length, None))
         data = [node for node in base.tensors if node not in inputs.paddings]
         redrawn = Comparison(base, self._changed(base, seq, rest, data), seq, real, real, pooled=True)
@@ -353,7 +367,9 @@ class Questions:
                 self._require_masks(result)
                 node = self._blame(leaks[result], result)
                 mend = f"It must read only the present and the past along {seq}: mask it, or pad it on the left alone."
-                if self._replay.names[node] in SOFTMAXES:
+                if mask not in self._judged[result]:
+                    mend = f"The {call_text(self._replay, mask)} at {mask.meta.get('source')} is made, but not used."
+                elif self._replay.names[node] in SOFTMAXES:
                     mend = "It must run over the keys, after a mask that blocks all above the diagonal."
                 elif self._replay.names[node] in _ATTENTIONS:
                     mend = "Its mask must block all above the diagonal, and a float mask does that with -inf."
