@@ -72,3 +72,5 @@ def test_a_state_that_was_given_batch_first_is_named():
     lstm = nn.LSTM(8, 6, batch_first=True)
     text = message(lambda x, h: lstm(x, (h, h)), "batch seq 8", "batch 1 6")
     assert "transpose(0, 1) of the first state" in text and "[1, batch, 6]" in text and "default" not in text
+    text = message(lambda x: lstm(x, (torch.zeros(len(x), 1, 6),) * 2), "batch seq 8")
+    assert "transpose(0, 1) of the first state" in text and "default" not in text

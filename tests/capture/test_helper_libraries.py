@@ -100,7 +100,9 @@ def test_what_einx_requires_of_a_size_is_a_guard():
 def test_a_notebooks_cell_goes_by_its_number(monkeypatch):
     shell = SimpleNamespace(compile=CachingCompiler())
     monkeypatch.setattr("IPython.get_ipython", lambda: shell)
-    cell, scope = "def double(x):\n    return x * 2\n", {"__name__": "__main__"}
+    cell = "def double(x):\n    return x * 2\ndef crossed(x):\n    return x - x.sum(1)\n"
+    scope = {"__name__": "__main__"}
     exec(compile(cell, shell.compile.cache(cell, 7), "exec"), scope)
     t = trace(scope["double"], spec("n"))
+    assert repr(trace(scope["crossed"], spec("n 1")).lint()).startswith("[Finding(In[7]:4: sub broadcasts")
     assert "In[7]:1" in str(t.listing()) and '"In[7]"' in t.to_json()

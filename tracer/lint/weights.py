@@ -31,10 +31,10 @@ def _alike(path: str) -> tuple[str, ...]:
     return tuple("" if part.isdigit() else part for part in path.split("."))
 
 
-def _reads(graph: Graph) -> Iterator[tuple[str, fx.Node, fx.Node]]:
-    """Each path that the graph reads, with its node and the first call that uses it."""
+def _reads(graph: Graph, under: tuple[str, ...] = ("",)) -> Iterator[tuple[str, fx.Node, fx.Node]]:
+    """Each path with such a start that the graph reads, with its node and the first call that uses it."""
     for node in graph.names:
-        if node.op in ("get_attr", "call_module"):
+        if node.op in ("get_attr", "call_module") and str(node.target).startswith(under):
             users = [node] if node.op == "call_module" else [user for user in node.users if "value" not in user.meta]
             if users:
                 yield str(node.target), node, users[0]
@@ -47,7 +47,7 @@ def _more(paths: list[str]) -> str:
 def unregistered(graph: Graph) -> Iterator[Finding]:
     recording = graph.recording
     groups: dict[tuple[str, ...], dict[str, tuple[fx.Node, fx.Node]]] = defaultdict(dict)
-    for path, node, user in _reads(graph) if recording.unregistered else ():
+    for path, node, user in _reads(graph, tuple(recording.unregistered)) if recording.unregistered else ():
         held = next((each for each in _lineage(path) if each in recording.unregistered), None)
         if held is not None and (held != path or node.op == "call_module" or _must_move(graph, node)):
             groups[_alike(held)].setdefault(held, (node, user))

@@ -170,6 +170,9 @@ class Finding:
     def __str__(self) -> str:
         return f"{f'{self.source}: ' if self.source else ''}{self.message} [{self.code}]"
 
+    def __repr__(self) -> str:
+        return f"Finding({self})"
+
 
 class Probed(NamedTuple):
     """What the probe found, and a sentence for each part of it that did not run."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from shapetrace import dims
 from shapetrace.capture.sizes.env import SizeEnv
+from shapetrace.capture.tensors.standin import StandIn
 from shapetrace.dims import Dim, Expr
 from shapetrace.meta import TensorMeta, map_leaves
 from shapetrace.meta.tensor import Shape, as_dim
@@ -104,7 +105,10 @@ def fix_for_state(layer: nn.RNNBase, input: Any, hidden: Any) -> Fix | None:
     state = hidden[0] if isinstance(hidden, (tuple, list)) else hidden
     shape: list[Dim] = [as_dim(size) for size in state.shape]
     wanted = [layer.num_layers * (1 + layer.bidirectional), as_dim(input.shape[0 if layer.batch_first else 1])]
-    if shape[1::-1] != wanted or shape[:2] == wanted:
+    # ``len(x)`` gives the batch as a plain number.
+    examples = input._maker.size_env.examples if isinstance(input, StandIn) else {}
+    given, needed = ([dims.substitute(dim, examples) for dim in each] for each in (shape[:2], wanted))
+    if given[::-1] != needed or given == needed:
         return None
     return Fix(
         f"transpose(0, 1) of the first state would make it work, as that is {_text((*wanted, *shape[2:]))}; "
