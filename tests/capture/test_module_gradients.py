@@ -155,3 +155,52 @@ def test_a_hook_on_a_weight_runs_once():
     model.first.weight.register_hook(lambda grad: grad * 2)
     module = trace(model, spec("batch 4"), backward=True).module
     torch.testing.assert_close(gradients(module, model, x), gradients(model, model, x))
+
+
+def hooks_a_node(layer, x):
+    y = layer(x)
+    y.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    return y
+
+
+def hooks_a_weight(layer, x):
+    layer.weight.register_hook(lambda grad: 2 * grad)
+    return layer(x)
+
+
+def has_a_target(layer, x):
+    with torch.no_grad():
+        target = layer(x.flip(1))
+    return layer(x) - target
+
+
+def reverses_in_a_checkpoint(layer, x):
+    return checkpoint(lambda x: layer(Reversed.apply(x)), layer(x), use_reentrant=True)
+
+
+class Around(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.layer, self.call = nn.Linear(4, 4), call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
+@pytest.mark.parametrize(
+    ("call", "grad", "words"),
+    [
+        (hooks_a_node, True, "a hook on a grad_fn"),
+        (hooks_a_weight, True, "a hook on a weight"),
+        (has_a_target, False, "a block without gradients"),
+        (reverses_in_a_checkpoint, True, "the backward of"),
+    ],
+)
+def test_what_changes_gradients_unseen_makes_backward_raise(call, grad, words):
+    model, x = Around(call), torch.randn(3, 4)
+    with torch.set_grad_enabled(grad):
+        module = trace(model, spec("batch 4")).module
+    result = module(x)
+    torch.testing.assert_close(result, model(x))
+    with pytest.raises(TraceError, match=f"{words}.*test_module_gradients.py"):
+        result.sum().backward()

@@ -214,6 +214,30 @@ def test_a_test_of_a_float_that_is_not_followed_is_named(is_late, words):
     assert words in said and "test_cost_loops.py" in said
 
 
+@pytest.mark.parametrize("holder", [types.SimpleNamespace, dict])
+def test_a_float_that_is_itself_the_counter_is_followed(holder):
+    def make():
+        model, state = mlp(), holder(progress=0.0, best=math.inf)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x):
+            if holder is dict:
+                state["progress"] += 0.025
+            else:
+                state.progress += 0.025
+                state.best = min(state.best, 3.0)
+            loss = model(x).square().mean()
+            if (state["progress"] if holder is dict else state.progress) > 0.5:
+                loss = loss + model(x.repeat(4, 1)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step, [model]
+
+    assert_real(make, 25, batches=[256])
+
+
 def test_a_counter_in_an_argument_counts_on():
     def step(state, x):
         state.model(x).square().mean().backward()

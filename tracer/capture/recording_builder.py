@@ -142,6 +142,7 @@ class RecordingBuilder:
             applied=parts.functions.applied,
             hooked=parts.functions.hooked,
             amended=parts.functions.amended,
+            lost=parts.functions.lost,
             named=parts.tensor_table.named,
             grad=grad,
             uses_autograd=parts.engine.used_by_model,

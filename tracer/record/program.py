@@ -127,6 +127,13 @@ class Amended(NamedTuple):
     args: tuple[Any, ...]
 
 
+class Lost(NamedTuple):
+    """Something that changes the model's gradients, and that ``Trace.module`` cannot repeat."""
+
+    what: str
+    source: Source | None
+
+
 @dataclass
 class Program:
     """The plans and checks that ``at`` and ``module`` need. A loaded trace has none."""
@@ -140,6 +147,7 @@ class Program:
     applied: list[Applied]
     hooked: list[Hooked]
     amended: list[Amended]
+    lost: list[Lost]
     named: dict[str, torch.Tensor | nn.Module]  # what each get_attr and call_module node names
     grad: bool  # the grad mode of the caller
     uses_autograd: bool  # whether the model's own code does

@@ -222,6 +222,14 @@ class _Copy:
         (last,) = self._recording.graph.find_nodes(op="output")
         joins = {as_made(each): each for each in last.all_input_nodes}
         results = list(fx.map_arg(interface.results, lambda each: self._nodes[joins.get(each, each)]))
+        for lost in self._program.lost:
+            refusal = self._argument(Refusal(*lost))
+            results = [
+                self._add("call_function", refuse_backward, (refusal, each, each), "refused")
+                if isinstance(each, fx.Node) and "value" not in each.meta
+                else each
+                for each in results
+            ]
         if not (self._objects or interface.changed_buffers) and _is_plain(interface.output):
             output = map_leaves(lambda each: results[each.index or 0] if type(each) is Slot else each, interface.output)
         else:

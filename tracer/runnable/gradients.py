@@ -86,7 +86,7 @@ def refuse_backward(refusal: Refusal, result: Any, *inputs: torch.Tensor) -> Any
     """Return a Function's result, which raises if a gradient comes to it on the way to these inputs."""
     if isinstance(result, (tuple, list)):
         return type(result)([refuse_backward(refusal, each, *inputs) for each in result])
-    needed = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    needed = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
     return _Refused.apply(refusal, result, *inputs) if needed and isinstance(result, torch.Tensor) else result
 
 

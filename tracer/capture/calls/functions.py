@@ -27,9 +27,10 @@ from shapetrace.compat import internals
 from shapetrace.meta import map_leaves
 from shapetrace.record.copying import is_atom, is_leaf
 from shapetrace.record.modes import current_modes
-from shapetrace.record.program import Amended, Applied, Hooked
+from shapetrace.record.program import Amended, Applied, Hooked, Lost
 
 _CHECKPOINT = inspect.unwrap(CheckpointFunction.forward).__code__
+_NODE_HOOKS = frozenset({"register_hook", "register_prehook"})
 
 
 class CustomFunctions:
@@ -42,12 +43,14 @@ class CustomFunctions:
         self.applied: list[Applied] = []
         self.hooked: list[Hooked] = []
         self.amended: list[Amended] = []
+        self.lost: list[Lost] = []
         self._wanted = wanted  # false for a trace that offers no runnable module
         self.open = False
         self._frame_id = 0  # of the forward that is running; the frame itself would keep its tensors alive
         self._context: weakref.ref[Any] | None = None
         self._recomputed = False
         self._grad = True  # false in the model's own ``no_grad`` block, which a forward cannot tell from its own
+        self._sets_grad = False  # the model has set the grad mode
         self._made: list[weakref.ref[Any]] = []
         self._forwards: set[CodeType] | None = None
 
@@ -108,10 +111,29 @@ class CustomFunctions:
     def grad_mode_set(self, enabled: bool) -> None:
         if internals.forward_grad_enabled() and not self._cursor.inside:
             self._grad = enabled
+            if not enabled and not torch.is_grad_enabled() and not self._sets_grad:
+                self._lose("a block without gradients, in a trace that was itself made without them")
+            self._sets_grad = True
+
+    def grad_fn_read(self) -> None:
+        """Note code that may put a hook on an autograd node, which no mode would see."""
+        if any(not _NODE_HOOKS.isdisjoint(frame.f_code.co_names) for frame in frames.users_frames(1)):
+            self._lose("a hook on a grad_fn")
+
+    def detached_by_torch(self) -> None:
+        """Note a detach that no Python made. In a reentrant checkpoint, it is all that shows of some Functions."""
+        if not internals.forward_grad_enabled() and frames.outermost([_CHECKPOINT], "forward"):
+            self._lose("the backward of a Function that returns its input")
+
+    def _lose(self, what: str) -> None:
+        if self._wanted and not self._cursor.inside and not self.lost:
+            self.lost.append(Lost(what, self._cursor.sources.here()))
 
     def hook_added(self, tensor: StandIn, hook: Callable[..., Any], handle: RemovableHandle) -> None:
-        """List a hook until it is removed. One on a weight outlasts the call, and so is no part of it."""
-        if not self._wanted or self._cursor.inside or tensor._node is None or tensor._node.op == "get_attr":
+        """List a hook until it is removed. One on a weight outlasts the call, and so cannot be a part of it."""
+        if tensor._node is None or tensor._node.op == "get_attr":
+            return self._lose("a hook on a weight")
+        if not self._wanted or self._cursor.inside:
             return
         hooked, listed = Hooked(tensor._node, self._cursor.sources.here()), self.hooked
         with suppress(Unrepeatable):
@@ -139,7 +161,7 @@ class CustomFunctions:
 
     def start_again(self) -> None:
         self.close()
-        self.applied, self.hooked, self.amended = [], [], []
+        self.applied, self.hooked, self.amended, self.lost = [], [], [], []
 
     def _outermost_forward(self) -> FrameType | None:
         """Find the outermost Function but for checkpoints, whose calls the module makes one by one."""

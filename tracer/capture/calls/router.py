@@ -244,6 +244,8 @@ class Router(TorchFunctionMode):
                 return tensor_table.stand_in_for(
                     args[0]
                 )._alias()  # autograd detaches all the time, and no graph needs to show it
+            elif name == "aten.detach.default":
+                self._functions.detached_by_torch()
             elif self._between_ranks is not None and not name.startswith("aten."):
                 result = self._between_ranks(op, args, kwargs)
                 if result is not NotImplemented:

@@ -1,4 +1,4 @@
-"""Find the integers that a training step counts itself with, and see which tests it makes of them."""
+"""Find the numbers that a training step counts itself with, and see which tests it makes of them."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from shapetrace.capture.frames import USER, outer, owners
 from shapetrace.capture.graph.tensor_table import TensorTable
 from shapetrace.capture.objects.places import Place, places_in, places_of, reached
-from shapetrace.compat.code import all_names
+from shapetrace.compat.code import all_names, assigned_names
 from shapetrace.record.copying import LASTING, has_parts, walk
 from shapetrace.record.recording import Source
 from shapetrace.record.replay import Replayer, Unknown
 
-Counter = tuple[Any, Any]  # identifies the place of an integer
+Counter = tuple[Any, Any]  # identifies the place of a number
 Moves = Mapping[Counter, int]  # how many times each of some counters has counted on
 _MOST_TESTS = 10_000  # of one call
 _COUNTS_OTHERWISE = re.compile(r"\b(len|next)\([^%]*\)[^%\"']*%")
@@ -93,7 +93,7 @@ class Watched(_Watching, int):
 
 
 class WatchedFloat(_Watching, float):
-    """A float computed from a counter, such as ``step / total``."""
+    """A counter that is a float, or a float computed from a counter, such as ``step / total``."""
 
 
 def _plain(number: Any) -> Any:
@@ -183,12 +183,12 @@ for _test in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, o
 
 
 class Counters:
-    """The integers in a step's variables, objects and arguments that one of its calls has changed."""
+    """The numbers in a step's variables, objects and arguments that one of its calls has changed."""
 
     def __init__(self, step: Any, packages: Collection[str]) -> None:
         self._step, self._packages = step, packages
-        self.strides: dict[Counter, int] = {}  # by how much each counts
-        self.values: dict[Counter, int] = {}  # for the next call
+        self.strides: dict[Counter, Any] = {}  # by how much each counts
+        self.values: dict[Counter, Any] = {}  # for the next call
         self._items: int | None = None  # in all lists, when they were last searched
         self._codes: list[CodeType] = []
         self._made_plain: set[tuple[CodeType, int]] = set()
@@ -207,21 +207,19 @@ class Counters:
         self._made_plain |= tests.made_plain
         self._followed.update(test.source for test in tests)
         for counter, place in self._places(arguments).items():
-            if type(place.value) is WatchedFloat:  # or a running sum's formula would grow with each call
-                place.put(_plain(place.value))
-                continue
-            value = int(place.value)
-            if type(place.value) is Watched:
+            value = _plain(place.value)
+            if value is not place.value:  # or a running sum's formula would grow with each call
                 place.put(value)
-            if type(place.value) is bool:
+            unset = 0 if type(value) is int and value == 1 and type(place.key) is not int else value
+            if type(value) is bool:
                 self.flipped |= before.get(counter, value) != value
-            elif stride := value - before.get(counter, 0 if value == 1 and type(place.key) is not int else value):
+            elif (stride := value - before.get(counter, unset)) and math.isfinite(stride):
                 self.strides.setdefault(counter, stride)
             if counter in self.strides:
                 self.values[counter] = value
 
     def set(self, arguments: Any, wrap: Callable[[Counter, int], int] = lambda _, value: value) -> dict[Counter, int]:
-        """Give the counters their ``values``. Return the values of all integers."""
+        """Give the counters their ``values``. Return the values of all numbers."""
         places = self._places(arguments)
         for counter in self.values.keys() & places.keys():
             places[counter].put(wrap(counter, self.values[counter]))
@@ -252,6 +250,9 @@ class Counters:
             lines = {(code.co_filename, line) for code in codes for _, _, line in code.co_lines() if line}
             self.counts_otherwise |= any(_COUNTS_OTHERWISE.search(linecache.getline(*each)) for each in lines)
         names = frozenset().union(*map(all_names, codes))
+        # A float counts only if the step's own code may set it. Most that change are a scheduler's.
+        keys = (each for code in codes for each in code.co_consts if type(each) is str)
+        own = frozenset(keys).union(*map(assigned_names, codes))
         found: list[tuple[Counter, Place]] = [
             (place.identity, place) for place in places_in(reach) if type(place.value) in _NUMBERS
         ]
@@ -262,10 +263,11 @@ class Counters:
             # Schedulers and scalers count too, which matters only if the step reads that.
             if type(place.value) in _NUMBERS
             and (not type(place.holder).__module__.startswith("torch.") or place.key in names)
+            and (type(place.value) is not float or place.key in own)
         }
 
 
-_NUMBERS = (int, bool, Watched, WatchedFloat)
+_NUMBERS = (int, bool, float, Watched, WatchedFloat)
 
 
 def keep_counts(tensor_table: TensorTable) -> None:

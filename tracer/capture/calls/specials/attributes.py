@@ -117,6 +117,8 @@ class Attributes:
         if computed and name in ("grad_fn", "is_leaf") and func(tensor) in (None, True):
             self._engine.require_autograd()
         result = func(tensor)
+        if name == "grad_fn" and result is not None:
+            self._functions.grad_fn_read()
         if name == "grad" and result is not None and not self._cursor.inside:
             result = self._tensor_table.stand_in_for(result)
             if result._node is None or result._node.args != (tensor._node, "grad"):
