@@ -119,9 +119,9 @@ def mask_from_the_ids_left_out_of_the_mean(self, ids):
 
 
 @case("padding-leaks", X, MASK)
-def scores_zeroed_for_blocked(self, x, mask):
-    x = x * mask[..., None]
-    scores = (self.project(x) @ x.mT).masked_fill(~mask[:, None], 0 if self.bug else -1e9)
+def scores_zeroed_for_blocked(self, x, valid):
+    x = x * valid[..., None]
+    scores = (self.project(x) @ x.mT).masked_fill(~valid[:, None], 0 if self.bug else -1e9)
     return scores.softmax(-1) @ x  # here
 
 
@@ -201,6 +201,12 @@ def attention_averaged_over_its_keys(self, x):
     return (weights.mean(2 if self.bug else 1)[..., None] * x).sum(1)  # here
 
 
+@case("constant-result", X)
+def written_out_softmax_of_one_score(self, x):
+    weights = self.score(x).exp()
+    return (weights / weights.sum(2 if self.bug else 1, keepdim=True) * x).sum(1)  # here
+
+
 @case("constant-result", ROWS, COUNTS)
 def cross_entropy_of_one_class(self, x, target):
     return F.cross_entropy((self.score if self.bug else self.head)(x), target * 0)  # here
@@ -261,6 +267,19 @@ def other_samples_as_negatives(self, x, target):
     return F.cross_entropy(self.head(x)[:, target], torch.arange(len(x)))
 
 
+def positions_hidden_to_be_predicted(self, x, mask):
+    return self.encode(torch.where(mask[..., None], self.embed.weight[1], x))
+
+
+def scores_of_spans(self, x):
+    h = self.encode(x)
+    return (self.project(h) @ h.mT).masked_fill(later(x).T, -1e9)
+
+
+def a_mask_for_each_direction(self, x):
+    return self.encode(x, later(x)) + self.encode(x, later(x).T)
+
+
 def mean_of_each_position(self, x):
     return self.project(x).mean(0)
 
@@ -273,6 +292,9 @@ def mean_of_each_position(self, x):
         (one_id_replaced, IDS),
         (positions_that_skip_padding, IDS),
         (other_samples_as_negatives, (ROWS, COUNTS)),
+        (positions_hidden_to_be_predicted, (X, MASK)),
+        (scores_of_spans, X),
+        (a_mask_for_each_direction, X),
         (mean_of_each_position, X),
     ],
 )

@@ -13,6 +13,7 @@ from shapetrace.lint.probe.replay import Replay
 SOFTMAXES = ("softmax", "log_softmax", "softmin")
 REDUCTIONS = ("mean", "sum", *(f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)))
 _NORMS = ("layer_norm", "group_norm", "instance_norm")
+_TOTALS = ("sum", "norm", "vector_norm", "linalg_vector_norm", "linalg_norm")
 _TILES = ("repeat", "tile")
 _MOVES = RESHAPES | {"transpose", "permute", "mT", "contiguous", "dropout", "to", "float"}
 
@@ -58,6 +59,10 @@ def mend_for_constant(replay: Replay, node: fx.Node, value: torch.Tensor) -> str
         return (
             "It chooses among 1 class; a sigmoid, or a score for each class, was probably meant." if is_single else None
         )
+    if name in ("div", "truediv", "normalize") and 1 in shape and value.is_floating_point():
+        is_reduced = name == "normalize" or any(replay.names.get(each) in _TOTALS for each in _divisor(replay, node))
+        is_one = is_reduced and ((value.abs() - 1).abs() < 1e-4).all()
+        return "It normalizes along an axis of 1; another dim was probably meant." if is_one else None
     if name not in SOFTMAXES:
         return None
     axis = argument(node, 1, "dim")
@@ -67,6 +72,14 @@ def mend_for_constant(replay: Replay, node: fx.Node, value: torch.Tensor) -> str
     if value.shape[axis] > 1 and torch.equal(value, value.roll(1, axis)):
         return "Its scores are equal along that axis; another dim was probably meant."
     return None
+
+
+def _divisor(replay: Replay, node: fx.Node) -> list[fx.Node]:
+    """Return the last few calls that made a divisor, such as a norm, its ``clamp`` and its ``expand``."""
+    found = replay.operands[node][1:2]
+    while 0 < len(found) < 3 and replay.operands.get(found[-1]):
+        found.append(replay.operands[found[-1]][0])
+    return found
 
 
 def _norm_before(replay: Replay, node: fx.Node) -> str | None:

@@ -38,12 +38,13 @@ def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
         return bool(gap > _TOLERANCE * torch.maximum(scale, -first.min()))
     if not torch.equal(first.isnan(), second.isnan()):
         return True
-    if ((torch.minimum(first, second) <= BLOCKED) & (torch.maximum(first, second) > BLOCKED / 2)).any():
+    if any(((one <= BLOCKED) & (other > BLOCKED / 2)).any() for one, other in ((first, second), (second, first))):
         return True
     is_number = first.isfinite() & second.isfinite()
     seen = is_number & ((first > BLOCKED) | (second > BLOCKED))
-    first, second = (each[seen if seen.any() else is_number] for each in (first, second))
-    return bool(first.numel() and (first - second).abs().max() > _TOLERANCE * first.abs().max())
+    unseen = ~(seen if seen.any() else is_number)
+    gap = (first - second).abs_().masked_fill_(unseen, 0).max()  # indexing would take several times the memory
+    return bool(gap > _TOLERANCE * first.abs().masked_fill_(unseen, 0).max())
 
 
 class Comparison(NamedTuple):

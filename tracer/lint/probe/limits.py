@@ -40,7 +40,8 @@ class Prediction:
 
     def result_bytes(self, node: fx.Node) -> int:
         """Return the bytes that a call's result adds."""
-        return 0 if self._is_view(node) else self._bytes(node)
+        storage = self._weights.storages.get(node)
+        return 0 if self._is_view(node) or (storage and node in storage.writers) else self._bytes(node)
 
     def passing_bytes(self, node: fx.Node) -> int:
         """Return the bytes that live only during a call: its scores, and its copies of weights whose rows overlap."""

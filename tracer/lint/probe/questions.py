@@ -15,8 +15,9 @@ from torch import fx
 from shapetrace import dims
 from shapetrace.dims import Dim, Expr
 from shapetrace.lint.batch import lost
-from shapetrace.lint.graph import Graph, argument, axes_of, module_of, shape_of
+from shapetrace.lint.graph import Graph, axes_of, module_of, shape_of
 from shapetrace.lint.probe.advice import REDUCTIONS, SOFTMAXES, call_text, mend_for_constant, mend_for_mixing
+from shapetrace.lint.probe.causal import ATTENTIONS, CausalMasks
 from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, whole
 from shapetrace.lint.probe.inputs import Inputs, Padding, example_sizes, input_shapes, small_sizes
 from shapetrace.lint.probe.replay import Batch, NotReplayed, OverLimit, Replay
@@ -24,7 +25,6 @@ from shapetrace.meta import TraceError
 from shapetrace.record.program import Program
 from shapetrace.record.recording import Finding
 
-_ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SHUFFLES = ("randperm", "randint", "multinomial")
 _PADDING = re.compile(r"mask|attention_mask|\w*pad\w*_mask|lengths")
 _CHANGED = 2  # positions that count as the future, and the fewest that count as padding
@@ -39,8 +39,6 @@ class Questions:
         self._graph, self._program, self._replay = graph, program, Replay(graph, program, work_done)
         given = {dim for meta in graph.recording.inputs.values() for dim in meta.shape}
         self._batch: Dim | None = min(graph.batches & given, key=str, default=None)
-        outputs = (each for node in graph.recording.graph.find_nodes(op="output") for each in node.all_input_nodes)
-        self._outputs = list(dict.fromkeys(map(self._replay.resolved, outputs)))
         self._judged, self._shapes = self._results(), input_shapes(graph)
         self._causal: dict[Dim, fx.Node] = {}  # for each axis that is masked so, the first node that shows it
         self._suspects: dict[fx.Node, str] = {}  # the calls that look constant, each with what was probably meant
@@ -74,7 +72,7 @@ class Questions:
             shapes = ((node, shape_of(node) or ()) for node in nodes if node in replay.names)
             return [node for node, shape in shapes if self._batch is None or shape.count(self._batch) == 1]
 
-        results = per_sample(self._outputs)
+        results = per_sample(self._replay.outputs)
         if not results:
             calls = per_sample(replay.calls)
             layers = [
@@ -110,7 +108,7 @@ class Questions:
 
     def _inspect(self, batch: Batch) -> None:
         """Replay once, to see that the results are numbers, and to find causal masks and what looks constant."""
-        results = {}
+        results, masks = {}, CausalMasks(self._graph, self._replay, self._counts_positions)
         for node, value in self._replay.run(batch):
             if not isinstance(value, torch.Tensor):
                 continue
@@ -120,16 +118,8 @@ class Questions:
                 self._suspects[node] = mend
             if node in self._judged and value.is_floating_point() and value.numel() and not value.isfinite().any():
                 raise NotReplayed("the model's results are not finite on random inputs")
-            shape = shape_of(node) or ()
-            is_square = len(shape) > 1 and shape[-1] == shape[-2] and value.numel()
-            if is_square and self._counts_positions(shape[-1]) and self._is_causal_mask(node, value):
-                self._causal.setdefault(shape[-1], node)
-        self._replay.kept = batch, results
-        for node, name in self._replay.names.items():
-            if name == _ATTENTIONS[0] and argument(node, 5, "is_causal") is True:
-                seq = (shape_of(argument(node, 1, "key")) or (0, 0))[-2]
-                if self._counts_positions(seq):
-                    self._causal.setdefault(seq, node)
+            masks.see(node, value)
+        self._replay.kept, self._causal = (batch, results), masks.found()
 
     def _counts_positions(self, dim: Dim) -> bool:
         """Whether an axis may be a sequence. A fixed size must not be that of the inputs' features too."""
@@ -146,30 +136,13 @@ class Questions:
     def _along(self, batch: Batch, dim: Dim, part: Part) -> dict[fx.Node, torch.Tensor]:
         return {node: reduce(part, self._axes(node, dim), each).contiguous() for node, each in batch.tensors.items()}
 
-    def _is_causal_mask(self, node: fx.Node, value: torch.Tensor) -> bool:
-        """Whether scores, weights or an attention's mask block a triangle. T5's positions are one, but no mask."""
-        square = value[(0,) * (value.dim() - 2)]
-        ones = torch.ones_like(square, dtype=torch.bool)
-        # A mask that is one off, or the wrong way round, was still meant to be causal.
-        triangles = (ones.triu(1), ones.triu(2), ones.tril(-1))
-        if len(square) < 4:
-            return False
-        is_mask = any(self._replay.names.get(each) in _ATTENTIONS for each in node.users)
-        if square.is_floating_point():
-            blocked = square <= BLOCKED
-            if torch.equal(square == 0, triangles[0]) or any(
-                torch.equal(blocked, x) for x in (*triangles, ones.tril())
-            ):
-                return True
-            return is_mask and torch.equal(square, triangles[0].to(square.dtype))  # ones where -inf was meant
-        is_mask &= square.dtype is torch.bool
-        return is_mask and any(torch.equal(blocked, x) for blocked in (square, ~square) for x in triangles)
-
     def _served_by(self, mask: fx.Node) -> list[fx.Node]:
         """Return the results that a mask is for: all, if it was forgotten, and none, if only the loss takes it."""
         served = [node for node, earlier in self._judged.items() if mask in earlier]
         return (
-            served if served or any(mask in self._replay.ancestors(each) for each in self._outputs) else [*self._judged]
+            served
+            if served or any(mask in self._replay.ancestors(each) for each in self._replay.outputs)
+            else [*self._judged]
         )
 
     def _data(self) -> list[fx.Node]:
@@ -282,7 +255,7 @@ class Questions:
                 is_read = leaks[0][0].second.sizes == self._base.sizes  # and not only counted
                 if padding.meaning and is_read and not self._leak(padding, judged, False, padding.meaning[::-1]):
                     mend = f"The mask was probably inverted: by its name it is {padding.meaning[0]} for a token."
-                elif self._replay.names[node] in (*SOFTMAXES, *_ATTENTIONS):
+                elif self._replay.names[node] in (*SOFTMAXES, *ATTENTIONS):
                     mend = f"The scores of the padded keys must be -inf: apply {mask} along their last axis."
                 seen = f"the padding that {padding.path} marks changes the results"
                 yield self._finding("padding-leaks", node, seen, mend)
@@ -329,7 +302,10 @@ class Questions:
         try:
             if padding.kind != "ids" and (failed := failing(self._replay, redrawn, judged)):
                 return redrawn, failed
-            return self._shortened(redrawn, judged, length, left) if isinstance(seq, Expr) else None
+            # A plain "mask" may hide positions that still count, as in masked modelling.
+            is_padding = padding.kind != "mask" or padding.meaning or "pad" in padding.path
+            judged = [node for node in judged if is_padding or not axes_of(node, seq)]
+            return self._shortened(redrawn, judged, length, left) if judged and isinstance(seq, Expr) else None
         finally:
             self._replay.kept = kept
 
@@ -371,7 +347,7 @@ class Questions:
                     mend = f"The {call_text(self._replay, mask)} at {mask.meta.get('source')} is made, but not used."
                 elif self._replay.names[node] in SOFTMAXES:
                     mend = "It must run over the keys, after a mask that blocks all above the diagonal."
-                elif self._replay.names[node] in _ATTENTIONS:
+                elif self._replay.names[node] in ATTENTIONS:
                     mend = "Its mask must block all above the diagonal, and a float mask does that with -inf."
                 seen = "despite a causal mask, later positions change earlier results"
                 yield self._finding("future-leaks", node, seen, mend)

@@ -65,6 +65,8 @@ class Replay:
         self.calls = [node for node in calls if node not in self._stand_ins]
         self.names = {node: name_of(node.target) for node in self.calls}
         self.operands = {node: [*map(self.resolved, node.all_input_nodes)] for node in self.calls}
+        outputs = (each for node in graph.recording.graph.find_nodes(op="output") for each in node.all_input_nodes)
+        self.outputs = list(dict.fromkeys(map(self.resolved, outputs)))
         self._narrowed = {node for node, name in self.names.items() if self._weights.narrowed(node, name)}
         self._last_use = {each: node for node in self.calls for each in (node, *self.operands[node])}
         self._defined: dict[fx.Node, list[tuple[str, Definition]]] = defaultdict(list)
@@ -111,11 +113,15 @@ class Replay:
         prediction, storages = limits.Prediction(self._weights, self.names, sizes), self._lineage.storages
         # A tensor's memory lasts for as long as any view of it is used.
         ends = {storages.get(each, each): node for node in self.calls for each in (node, *self.operands[node])}
+        kept = {storages.get(node, node) for node in self.outputs}
         alive, freed = 0, defaultdict[fx.Node, int](int)
         for node in self.calls:
             new = prediction.result_bytes(node)
-            alive += new
-            freed[ends[storages.get(node, node)]] += new
+            if (storage := storages.get(node, node)) in kept:
+                alive += 3 * new // 2  # it stays to the end, and so does that of the first replay
+            else:
+                alive += new
+                freed[ends[storage]] += new
             if alive + prediction.passing_bytes(node) // 2 > limits.MOST_BYTES:  # the other replay waits meanwhile
                 at = ", ".join(f"{name}={size}" for name, size in sizes.items())
                 raise OverLimit(f"{self._described(node)} would take it past its 2 GiB of memory at {at}")
