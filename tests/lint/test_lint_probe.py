@@ -161,6 +161,18 @@ def test_a_mask_may_be_one_that_is_added_to_the_scores():
     assert codes(lambda x, mask: (x @ x.mT + mask).softmax(-1) @ x, (X, spec("batch 1 seq"))) == []
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, mask: (x * (1 + mask[..., None]))[:, :-1],
+        lambda x, mask: F.pad(x * (1 + mask[..., None]), (0, 0, 1, 0)).relu(),
+        lambda x, mask: (x * (1 + mask[..., None])).flatten(1),
+    ],
+)
+def test_a_fixed_length_that_is_cut_or_merged_is_not_taken_for_pooled(model):
+    assert codes(model, (spec("batch 10 8"), spec("batch 10", torch.bool))) == []
+
+
 def test_two_inputs_of_one_length_are_padded_together():
     def both(x, y, x_mask, y_mask):
         return (x * x_mask[..., None]).sum(1) + (y * y_mask[..., None]).sum(1)
@@ -239,6 +251,21 @@ def test_large_weights_are_neither_made_nor_cast_whole():
             return F.linear(h - h.mean(0), self.weight[3].float().T)
 
     assert codes(Experts(), spec("batch 16384")) == ["samples-mix"]
+
+
+def test_weights_that_the_model_writes_count_as_memory_unless_it_only_rescales_them():
+    class Rewritten(nn.Sequential):
+        def forward(self, x, write):
+            with torch.no_grad():
+                for block in self:
+                    write(block.up.weight)
+            return super().forward(x)
+
+    with torch.device("meta"):
+        model = Rewritten(*(Block(8192, bug=index == 3) for index in range(8)))
+    assert codes(model, (spec("batch 8192"), lambda weight: weight.div_(2))) == ["samples-mix"]
+    with pytest.warns(UserWarning, match="did not run: clamp at .* 2 GiB"):
+        trace(model, (spec("batch 8192"), lambda weight: weight.clamp_(-1, 1))).lint(probe=True)
 
 
 def test_a_quiet_model_takes_two_replays(monkeypatch):

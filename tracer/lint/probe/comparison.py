@@ -56,6 +56,7 @@ class Comparison(NamedTuple):
     of_first: Part
     of_second: Part
     pooled: bool = False  # a tensor without ``dim`` must be equal as a whole
+    merged: Collection[fx.Node] = ()  # the nodes that hold a fixed ``dim`` in an axis of another size
 
     def fails(self, node: fx.Node, first: Any, second: Any) -> bool | None:
         """Whether a node's two values differ, or None where its shape does not say which parts to compare."""
@@ -64,13 +65,29 @@ class Comparison(NamedTuple):
             return None
         axes = axes_of(node, self.dim)
         is_merged = any(dim != self.dim and free_symbols(dim) & free_symbols(self.dim) for dim in shape)
-        if is_merged or not (axes or self.pooled) or first.layout != torch.strided:
+        if is_merged or node in self.merged or not (axes or self.pooled) or first.layout != torch.strided:
             return None
         if first.numel() * first.itemsize > MOST_BYTES:  # it is expanded, and a comparison would copy it
             return None
         for axis in axes:
             first, second = self.of_first(first, axis), self.of_second(second, axis)
         return differ(first, second)
+
+
+def merged_along(replay: Replay, size: int, inputs: Collection[fx.Node]) -> set[fx.Node]:
+    """Find the nodes in which an axis of a fixed size is cut, extended or merged. Only a formula would show that."""
+    holding, merged = set(inputs), set[fx.Node]()
+    for node in replay.calls:
+        operands, shape = replay.operands[node], shape_of(node)
+        if shape is not None and size in shape:
+            holding.add(node)
+        elif not merged.isdisjoint(operands):
+            merged.add(node)
+        elif not holding.isdisjoint(operands) and not replay.names[node].startswith("new_"):
+            known = {1, *(dim for each in operands for dim in shape_of(each) or ())}
+            is_split = shape is None and replay.names[node] in ("split", "chunk", "tensor_split")
+            merged.update([node] if is_split or not known.issuperset(shape or ()) else ())
+    return merged
 
 
 def failing(replay: Replay, comparison: Comparison, judged: Collection[fx.Node]) -> list[fx.Node]:

@@ -48,7 +48,10 @@ class Prediction:
         if self._is_view(node):
             return 0
         weights = (each for each in self._read_whole(node) if self._weights.behind(each))
-        return 3 * 4 * self._scores(node) + sum(self._bytes(each) for each in weights if self._elements(each) > DENSE)
+        copies = sum(self._bytes(each) for each in weights if self._elements(each) > DENSE)
+        if self._names[node] == "scaled_dot_product_attention" and _is_fused(node):
+            return copies + 4 * sum(map(self._elements, node.all_input_nodes))  # a mask becomes floats
+        return copies + 3 * 4 * self._scores(node)
 
     def work(self, node: fx.Node) -> int:
         """Return the work of a call."""
@@ -104,3 +107,10 @@ class Prediction:
     def _bytes(self, node: fx.Node) -> int:
         metas = metas_in(node.meta.get("tensor_meta"))
         return sum(math.prod(self._shape(meta)) * widened(meta.dtype).itemsize for meta in metas)
+
+
+def _is_fused(attention: fx.Node) -> bool:
+    """Whether the CPU has a kernel for this attention that keeps no scores."""
+    metas = [argument(attention, *each).meta["tensor_meta"] for each in enumerate(("query", "key", "value"))]
+    is_alike = all(each.ndim == 4 and each.stride[-1] == 1 and each.shape[::3] == metas[0].shape[::3] for each in metas)
+    return is_alike and metas[0].shape[1] == metas[1].shape[1] and not argument(attention, 4, "dropout_p")

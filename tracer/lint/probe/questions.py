@@ -18,7 +18,7 @@ from shapetrace.lint.batch import lost
 from shapetrace.lint.graph import Graph, axes_of, module_of, shape_of
 from shapetrace.lint.probe.advice import REDUCTIONS, SOFTMAXES, call_text, mend_for_constant, mend_for_mixing
 from shapetrace.lint.probe.causal import ATTENTIONS, CausalMasks
-from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, whole
+from shapetrace.lint.probe.comparison import BLOCKED, Comparison, Part, blame, differ, failing, merged_along, whole
 from shapetrace.lint.probe.inputs import Inputs, Padding, example_sizes, input_shapes, small_sizes
 from shapetrace.lint.probe.replay import Batch, NotReplayed, OverLimit, Replay
 from shapetrace.meta import TraceError
@@ -296,7 +296,9 @@ class Questions:
         base = self._base._replace(tensors=self._base.tensors | masks)
         real, rest = (_span(-length, None), _span(0, -length)) if left else (_span(0, length), _span(length, None))
         data = [node for node in base.tensors if node not in inputs.paddings]
-        redrawn = Comparison(base, self._changed(base, seq, rest, data), seq, real, real, pooled=True)
+        along = [node for node in base.tensors if self._axes(node, seq)]
+        merged = merged_along(self._replay, seq, along) if isinstance(seq, int) else ()
+        redrawn = Comparison(base, self._changed(base, seq, rest, data), seq, real, real, True, merged)
         # Two replays start from these inputs.
         kept, self._replay.kept = self._replay.kept, (base, self._replay.results(base, judged))
         try:
@@ -339,7 +341,7 @@ class Questions:
                     failed = failing(self._replay, redrawn, reached)
                     judged = [each for each in judged if each in failed or each not in reached]
                     leaks |= dict.fromkeys(failed, redrawn)
-            if result := next((each for each in judged if each in leaks), None):
+            for result in [each for each in judged if each in leaks][:1]:
                 self._require_masks(result)
                 node = self._blame(leaks[result], result)
                 mend = f"It must read only the present and the past along {seq}: mask it, or pad it on the left alone."

@@ -61,7 +61,8 @@ class Replay:
         leaves = set(lineage.leaves.values())
         calls = [node for node in forward if node.op.startswith("call") and "value" not in node.meta]
         calls = [node for node in calls if node not in leaves and node not in lineage.inside]
-        self._stand_ins = repeats(calls) | lineage.inside
+        rescaled = {node: node.all_input_nodes[0] for node in calls if self._weights.is_rescaled(node)}
+        self._stand_ins = repeats(calls) | lineage.inside | rescaled
         self.calls = [node for node in calls if node not in self._stand_ins]
         self.names = {node: name_of(node.target) for node in self.calls}
         self.operands = {node: [*map(self.resolved, node.all_input_nodes)] for node in self.calls}
@@ -115,7 +116,12 @@ class Replay:
         ends = {storages.get(each, each): node for node in self.calls for each in (node, *self.operands[node])}
         kept = {storages.get(node, node) for node in self.outputs}
         alive, freed = 0, defaultdict[fx.Node, int](int)
+        drawn: set[fx.Node] = set()
         for node in self.calls:
+            for weight in {each for each in self.operands[node] if each.op == "get_attr" and each in storages} - drawn:
+                drawn.add(weight)
+                alive += (new := self._weights.own_bytes(weight))
+                freed[ends[storages[weight]]] += new
             new = prediction.result_bytes(node)
             if (storage := storages.get(node, node)) in kept:
                 alive += 3 * new // 2  # it stays to the end, and so does that of the first replay

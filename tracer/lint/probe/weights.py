@@ -69,7 +69,7 @@ class Weights:
         if storage is None or storage.kind != "parameter" or len(shape) < 2 or type(shape[axis]) is not int:
             return None
         # Real values may be a mask, and so may those that the model writes.
-        least = _WIDE if storage.meta.requires_grad and not storage.writers else SMALL
+        least = _WIDE if storage.meta.requires_grad and not _is_written(storage) else SMALL
         return given if int(shape[axis]) > 2 * FEATURES and int(storage.meta.numel()) > least else None
 
     def part(self, weight: torch.Tensor, axis: int) -> torch.Tensor:
@@ -86,19 +86,30 @@ class Weights:
         meta, real, dtype = storage.meta, storage.real, widened(storage.meta.dtype)
         shape = [int(size) for size in meta.shape]
         count = math.prod(shape)
-        # A frozen parameter may be a mask or a table, as a buffer is.
-        if real is not None and count <= (0 if meta.requires_grad else SMALL if storage.kind == "parameter" else DENSE):
+        if real is not None and _is_kept(storage):
             return real.detach().to(CPU, dtype, copy=True)
         if not (dtype.is_floating_point or dtype.is_complex):
             return torch.full((), dtype is torch.bool, dtype=dtype, device=CPU).expand(shape).clone()
         start = zlib.crc32(str(storage.name).encode()) % SMALL
         if count > SMALL:
-            return self._large(shape, start // _ROW_STEP * _ROW_STEP).to(dtype, copy=bool(storage.writers))
+            return self._large(shape, start // _ROW_STEP * _ROW_STEP).to(dtype, copy=_is_written(storage))
         numbers = self._numbers[start : start + count].view(shape).to(dtype)
         if len(shape) > 1:
             return numbers * math.prod(shape[1:] if count else ()) ** -0.5
         # Biases stay near 0, so as not to drown the signal. Gains and variances stay near 1.
         return numbers * 0.1 + ("bias" not in str(storage.name))
+
+    def own_bytes(self, node: fx.Node) -> int:
+        """Return the memory that a weight takes in a replay, beside that which the large ones share."""
+        storage = self.storages[node]
+        count, dtype = int(storage.meta.numel()), widened(storage.meta.dtype)
+        is_shared = count > SMALL and dtype is torch.float32 and not (_is_written(storage) or _is_kept(storage))
+        return 0 if is_shared else count * dtype.itemsize
+
+    def is_rescaled(self, node: fx.Node) -> bool:
+        """Whether a call multiplies a drawn weight by a number in place, which a replay can leave out."""
+        storage = self.storages.get(node)
+        return storage is not None and storage.kind == "parameter" and _rescales(node) and not _is_kept(storage)
 
     def _large(self, shape: list[int], start: int) -> torch.Tensor:
         strides = [int(step) for step in dense_strides(shape)]
@@ -112,6 +123,20 @@ class Weights:
         if end > len(self._shared):
             self._shared = (self._numbers[:_PERIOD] * _SCALE).repeat(end // _PERIOD + 1)
         return self._shared.as_strided(shape, strides, start)
+
+
+def _is_kept(storage: Storage) -> bool:
+    """Whether a weight's real values are used. A frozen parameter may be a mask or a table, as a buffer is."""
+    most = 0 if storage.meta.requires_grad else SMALL if storage.kind == "parameter" else DENSE
+    return storage.real is not None and int(storage.meta.numel()) <= most
+
+
+def _rescales(node: fx.Node | None) -> bool:
+    return node is not None and node.target in ("mul_", "div_") and len(node.all_input_nodes) == 1
+
+
+def _is_written(storage: Storage) -> bool:
+    return not all(map(_rescales, storage.writers)) if storage.kind == "parameter" else bool(storage.writers)
 
 
 def _keeps_dtype(node: fx.Node) -> bool:
