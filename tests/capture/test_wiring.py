@@ -453,3 +453,25 @@ def test_repeated_blocks_share_the_search_and_keep_their_own_edges(monkeypatch):
         assert expression(graph.output_node()) == "sin(float(cos(" * repeats + "x" + ")))" * repeats
         counts.append(len(searches))
     assert counts[0] == counts[1]
+
+
+class Wrapping(nn.Module):
+    def forward(self, x, as_dict=True):
+        y = nn.functional.dropout(x.relu(), training=False)
+        if not as_dict:
+            return tuple(each for each in [y, None] if each is not None)
+        return dict(result=y)  # noqa: C408
+
+
+class Unwrapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Wrapping()
+
+    def forward(self, x):
+        return self.inner(x)["result"].sin()
+
+
+def test_a_result_is_followed_through_either_of_two_calls_that_wrap_it():
+    (last,) = trace(Unwrapping(), spec("n")).graph.find_nodes(op="call_method", target="sin")
+    assert last.args[0].name == "dropout"

@@ -2,6 +2,8 @@
 
 import re
 from contextlib import ExitStack
+from functools import partial
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -82,11 +84,18 @@ class AsProxies(TorchFunctionMode):
     def edges_of(self, *args, **kwargs):
         with ExitStack() as stack:
             for path, module in self.model.named_modules():
-                stack.enter_context(module.register_forward_pre_hook(lambda *_, path=path: self.stack.append(path)))
-                stack.enter_context(module.register_forward_hook(lambda *_: self.stack.__delitem__(-1)))
+                stack.enter_context(mock.patch.object(module, "forward", partial(self.within, path, module.forward)))
             with self:
                 self.model(*args, **kwargs)
         return self.edges
+
+    def within(self, path, forward, /, *args, **kwargs):
+        """A hook would miss a direct call of ``forward``."""
+        self.stack.append(path)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.stack.pop()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]

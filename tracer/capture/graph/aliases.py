@@ -23,7 +23,7 @@ from shapetrace.capture import frames
 from shapetrace.capture.cursor import SCOPE, Cursor
 from shapetrace.capture.frames import ENTRY, OURS, USER, owners
 from shapetrace.capture.tensors.standin import StandIn, stand_ins
-from shapetrace.compat.bytecode import Flow, Operation, Origins, flow_of
+from shapetrace.compat.bytecode import Flow, Operation, Origin, Origins, flow_of
 
 Keys = tuple[Any, ...]  # the keys that lead to the tensor inside a value; where they are unknown, any part may be it
 
@@ -240,6 +240,14 @@ class Aliases:
         """Follow values one step back."""
         assert call.flow is not None and call.code is not None
         flow, values, has_met = call.flow, call.flow.values, partial(self._cursor.sources.has_met, call.code)
+
+        def is_unseen_call(origin: Origin) -> bool:
+            if isinstance(origin, str) or values.operations[at := _site(origin)].kind not in _CALLS:
+                return False
+            return not has_met(values.block(at))
+
+        # Where nothing shows which of several calls ran, as for two ways to wrap a result, any of them may have.
+        any_may_have_run = len(origins) == 1 or all(map(is_unseen_call, origins))
         for origin in origins:
             if isinstance(origin, str):
                 yield from _parameter(call, origin, path)
@@ -250,7 +258,7 @@ class Aliases:
                 yield from _returned(made, inner)
             elif has_met(flow.span(site)) or (operation.kind in _CALLS and owners[call.code.co_filename] != USER):
                 pass  # a tensor that an op or a module gave here is a new one
-            elif len(origins) == 1 or has_met(values.block(site)):
+            elif any_may_have_run or has_met(values.block(site)):
                 yield from _operands(call, operation, inner, index)  # plain Python, as ``skips.pop()`` is
             elif operation.kind not in _CALLS:
                 # This may lie on a branch that was not taken, where no call has shown what it does.
@@ -267,6 +275,10 @@ class Receivers(set[fx.Node]):
 
     def add(self, node: fx.Node) -> None:
         super().add(self._aliases.in_method(node))
+
+
+def _site(origin: int | tuple[int, int]) -> int:
+    return origin if isinstance(origin, int) else origin[0]
 
 
 def _operands(call: _Call, operation: Operation, path: Keys, index: int) -> Iterator[_Lead]:
