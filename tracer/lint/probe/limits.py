@@ -15,7 +15,7 @@ from shapetrace.lint.probe.weights import DENSE, FEATURES, Weights, widened
 from shapetrace.meta import TensorMeta, metas_in
 
 # Work is counted in elements that are read or written. One core does one to three billion in a second.
-MOST_WORK = 30 * 10**9  # of all replays
+MOST_WORK = 40 * 10**9  # of all replays
 _CALL, _PRODUCTS_PER_ELEMENT = 50_000, 25
 # Alive in one replay. Two may run side by side, beside kept results, a comparison's copies and the weights.
 MOST_BYTES = 384 << 20

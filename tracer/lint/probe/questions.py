@@ -183,7 +183,7 @@ class Questions:
             raise
         except NotReplayed:
             return None  # the model needs that order or that length, as a packed sequence does
-        return [] if failed and failing(self._replay, twice, failed) else failed
+        return [] if failed and self._replay.is_random and failing(self._replay, twice, failed) else failed
 
     # ---- The questions
 
@@ -225,7 +225,8 @@ class Questions:
 
     def _padding(self) -> Iterator[Finding]:
         interface = self._program.interface
-        optional = interface.signature.parameters if interface.signature and not self._inputs.paddings else ()
+        is_unmasked = not self._inputs.paddings and len(next(iter(self._shapes.values()), ())) < 4  # and no image
+        optional = interface.signature.parameters if interface.signature and is_unmasked else ()
         if name := next((x for x in optional if _PADDING.fullmatch(x) and interface.arguments.get(x) is None), None):
             raise NotReplayed(f"the model takes {name}, but the trace was given none")
         if self._inputs.paddings and not self._inputs.padded:

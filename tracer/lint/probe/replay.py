@@ -98,14 +98,21 @@ class Replay:
             waiting += new
         return found
 
+    @property
+    def is_random(self) -> bool:
+        """Whether a replay so far has taken random numbers."""
+        return any(self._draws.values())
+
     def is_weight(self, node: fx.Node) -> bool:
         """Whether a node is a weight, or a view or a cast of one."""
         return self._weights.behind(node) is not None
 
     def made_up_buffer(self, node: fx.Node) -> str | None:
-        """Name the buffer without values that a node views, if there is one."""
+        """Name the buffer without values that a node views, if there is one and it holds no indices."""
         storage = self._weights.behind(node)
-        return storage.name if storage and storage.kind == "buffer" and storage.real is None else None
+        if storage is None or storage.meta.dtype in (torch.int64, torch.int32):
+            return None
+        return storage.name if storage.kind == "buffer" and storage.real is None else None
 
     def work_at(self, sizes: Mapping[str, Any]) -> list[int]:
         """Predict the work of each call, and refuse sizes at which it would take too much memory."""
@@ -150,7 +157,7 @@ class Replay:
         self._require_guards(sizes)
         work = self.work_at(batch.sizes)
         if self.work_done + sum(work) > limits.MOST_WORK:
-            raise OverLimit("it would take more than its limit of work, which is 10 to 30 seconds of one core")
+            raise OverLimit("it would take more than its limit of work, which is 10 to 40 seconds of one core")
         for node in batch.tensors:
             self._check(node, values[node], sizes)
         for index, node in enumerate(self.calls):
