@@ -18,7 +18,7 @@ gc.set_threshold(*gc.get_threshold()[:2], 200)
 IN_CI = os.environ.get("CI") == "true"
 if IN_CI:
     # CI installs every package that a test needs, so one that does not import is a failure, and no reason to skip.
-    pytest.importorskip = importlib.import_module
+    pytest.importorskip = lambda name, **_: importlib.import_module(name)
 
 
 @pytest.fixture(autouse=True, scope="module")
