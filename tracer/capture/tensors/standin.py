@@ -77,6 +77,7 @@ class StandIn(torch.Tensor):
     _changes: list[fx.Node] | None  # what autograd's version counter would count
     _elsewhere: StandIn  # once it has changed its device: holds its C++ tensor for the other one
 
+    __qualname__ = "StandIn(torch.Tensor)"  # a library that does not import torch may look for it in ``str(type(x))``
     __torch_function__ = no_torch_function
 
     @classmethod
