@@ -137,3 +137,19 @@ def test_bad_arguments_are_named():
             trace_script(*arguments)
     with pytest.raises(SpecError, match="ranks must be"):
         trace_script("a.py", ranks=0)
+
+
+def test_a_script_may_import_the_libraries_whose_savers_are_diverted(script, folder):
+    pytest.importorskip("datasets"), pytest.importorskip("cv2")
+    path = script(
+        """
+        import cv2, datasets, pyarrow.parquet
+        class Writer(cv2.VideoWriter):
+            pass
+        pyarrow.parquet.write_table(pyarrow.table({"loss": [1.0]}), "losses.parquet")
+        """,
+        LOOP,
+    )
+    before = contents(folder)
+    assert any("losses.parquet" in note for note in trace_script(path).cost.notes)
+    assert contents(folder) == before

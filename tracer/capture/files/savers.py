@@ -209,7 +209,7 @@ def handlers(by_module: dict[str, dict[str, Function]] = _HANDLERS) -> dict[Targ
         for dotted, handler in rows.items() if module in sys.modules else ():
             cls, _, name = dotted.rpartition(".")
             owner: Any = getattr(sys.modules[module], cls, None) if cls else sys.modules[module]
-            if hasattr(owner, name):  # another thread may still be importing the module
+            if owner is not None and hasattr(owner, name):  # the module may be only half imported
                 function = inspect.unwrap(getattr(owner, name))
                 found[function if type(function) is FunctionType else (owner, name)] = handler
     return found

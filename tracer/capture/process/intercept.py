@@ -57,6 +57,9 @@ class Switch:
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, self._real)
 
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (self._real,)
+
     # The standard library looks functions up in sets such as ``os.supports_dir_fd``.
     def __hash__(self) -> int:
         return hash(self._real)
