@@ -153,3 +153,8 @@ def test_a_script_may_import_the_libraries_whose_savers_are_diverted(script, fol
     before = contents(folder)
     assert any("losses.parquet" in note for note in trace_script(path).cost.notes)
     assert contents(folder) == before
+
+
+def test_a_script_that_ignores_the_card_gets_no_answer_about_it(script):
+    with pytest.raises(TraceError, match="computes nothing on the card"):
+        trace_script(script(LOOP), gpu="T4")

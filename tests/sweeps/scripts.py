@@ -61,7 +61,8 @@ def compare(name, checkpoint):
         real = real_peak(path, *args, "--batch-size", batch, ranks=ranks if ranks > 1 else None)
         print(f"{name} at batch {batch}: {traced:,} bytes, really {real:,} ({traced / real - 1:+.2%})", flush=True)
         ok &= abs(traced / real - 1) < 0.01
-    print(f"{name} on an H100: {trace_script(path, args, gpu='H100', ranks=ranks).cost.peak_bytes}", flush=True)
+    if name != "two_players":  # it stays on the CPU
+        print(f"{name} on an H100: {trace_script(path, args, gpu='H100', ranks=ranks).cost.peak_bytes}", flush=True)
     return ok
 
 

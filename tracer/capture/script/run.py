@@ -41,12 +41,14 @@ from shapetrace.compat.graphs import append_node
 from shapetrace.meta import CPU, CUDA, TraceError
 from shapetrace.meta.notes import note
 from shapetrace.meta.registry import Rules
+from shapetrace.record.events import Ran
 from shapetrace.record.program import Interface
 from shapetrace.record.recording import Modes
 
 FEWEST_STEPS, MOST_STEPS = 3, 20
 MOST_PASSES = 1024  # backward passes in one step
 MOST_NODES = 600_000  # in one step
+_NOT_ON_THE_CARD = "the script computes nothing on the card, as it moves no model there; trace it without a GPU"
 
 
 class ScriptRun(BaseRun):
@@ -237,6 +239,10 @@ class ScriptRun(BaseRun):
         ):
             if sentence:
                 note(sentence)
+        if job.gpu and not any(
+            storage.meta.device is CUDA for each in log if type(each) is Ran for storage in each.made
+        ):
+            self._outcome.failed(TraceError(_NOT_ON_THE_CARD))
         parts.close()
         self._outcome.done(recording, traced)
 
