@@ -1,6 +1,7 @@
 """The work that an answer takes, in Python calls, which no load on the machine changes.
 
-Each limit is a tenth above the count when it was last set. A change that lowers a count should lower its limit.
+Each limit is a tenth above the count when it was last set. A change that lowers a count should lower its limit. In the
+whole suite a count is about 800 higher than alone, since a trace diverts the savers of every imported library.
 """
 
 import cProfile
@@ -20,8 +21,8 @@ OURS = tuple(str(Path(path).parent) for path in (shapetrace.__file__, shapetrace
 IDS = {"input_ids": spec("batch seq", torch.long), "labels": spec("batch seq", torch.long)}
 STEP = {"backward": True, "optimizer": torch.optim.AdamW}
 WORK = {
-    "trace": (lambda model: trace(model, IDS), 10_700),
-    "printed": (lambda model: str(trace(model, IDS)), 24_700),
+    "trace": (lambda model: trace(model, IDS), 11_800),
+    "printed": (lambda model: str(trace(model, IDS)), 26_900),
     "step": (lambda model: trace(model, IDS, **STEP).cost.peak_bytes, 250_000),
     "mesh": (lambda model: trace(model, IDS, **STEP, mesh={"fsdp": 2, "tp": 2}).cost.peak_bytes, 1_080_000),
 }
