@@ -53,7 +53,8 @@ def test_a_thousand_like_layers_leave_their_two_ends():
 def test_what_a_rule_says_of_a_kernel_is_what_running_it_down_gives(name):
     model, make, sizes = CASES[name]()
     example = {symbol: values[0] for symbol, values in sizes.items()}
-    quick, whole = (trace(model, *symbolic_inputs(make, example)) for _ in range(2))
+    inputs = symbolic_inputs(make, example)  # once, since random data may take another path
+    quick, whole = (trace(model, *inputs) for _ in range(2))
     whole._quick.timeline = partial(whole._quick.timeline, every_call=True)
     assert dict(quick.at(example).cost.by_node) == dict(whole.at(example).cost.by_node)
 
