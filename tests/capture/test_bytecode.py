@@ -26,7 +26,7 @@ def test_instructions_are_read_as_dis_reads_them(source):
             if wanted.opcode in WITH_MEANING and wanted.opname != "KW_NAMES":
                 assert meaning(code, instruction) == wanted.argval
         for lasti in range(0, len(code.co_code), 2):
-            assert lasti in flow.span(flow.running[lasti])
+            assert lasti in flow.span(flow.running(lasti))
         jumps = [each for each in theirs if each.opcode in dis.hasjrel + dis.hasjabs]
         assert [loop.start for loop in loops(code)] == [each.argval for each in jumps if each.argval <= each.offset]
         assert {each.argval for each in theirs if each.opname == "LOAD_GLOBAL"} <= set(global_names(code))

@@ -10,7 +10,7 @@ import dis
 import inspect
 from bisect import bisect_right
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import CodeType
 from typing import Any, Literal
 
@@ -68,11 +68,11 @@ _Variables = dict[str, Origins]
 
 
 class Flow:
-    """The layout of one function's instructions. ``values`` takes far longer to read, and few functions need it."""
+    """The layout of one function's instructions. ``values`` takes far longer, and is read only when asked for."""
 
     def __init__(self, code: CodeType) -> None:
         self._code, self._opcodes = code, code.co_code[::2]
-        self.running = _Running(self)
+        self.running = cache(self._instruction_at)
 
     def span(self, offset: int) -> range:
         """Give the values of ``f_lasti`` while an instruction runs: its own, its prefixes' and its caches'."""
@@ -86,7 +86,7 @@ class Flow:
             stop += 1
         return range(2 * start, 2 * stop, 2)
 
-    def instruction_at(self, lasti: int) -> int:
+    def _instruction_at(self, lasti: int) -> int:
         """Give the offset of the instruction whose ``span`` holds this ``f_lasti``."""
         opcodes, at = self._opcodes, max(lasti, 0) // 2
         while at and not opcodes[at]:
@@ -102,16 +102,6 @@ class Flow:
     @cached_property
     def values(self) -> Values:
         return Values(self._code)
-
-
-class _Running(dict[int, int]):
-    """Remembers ``Flow.instruction_at``."""
-
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
-
-    def __missing__(self, lasti: int) -> int:
-        return self.setdefault(lasti, self._flow.instruction_at(lasti))
 
 
 class Values:

@@ -11,9 +11,8 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointFunction
 
 from shapetrace.meta import TraceError
-from shapetrace.record.program import Applied, Program
+from shapetrace.record.program import Applied, Lost, Program
 from shapetrace.record.recheck import located
-from shapetrace.record.recording import Source
 from shapetrace.record.replay import after_writes, as_made
 
 
@@ -58,11 +57,8 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
             yield from user.users
 
 
-class Refusal(NamedTuple):
+class Refusal(Lost):
     """A hook or a backward that raises, in place of one of the model's."""
-
-    what: str
-    source: Source | None
 
     def __call__(self, *_: Any) -> None:
         raise TraceError(

@@ -54,7 +54,7 @@ class Diversion:
         self._streams = [each for each in others if isinstance(each, io.IOBase)]
         self._undo = ExitStack()
         handlers: dict[Any, Function] = dict(system_calls.HANDLERS)
-        handlers |= system_calls.other_names(scopes, handlers | savers.handlers())
+        handlers |= system_calls.other_names(scopes, (handlers | savers.handlers()) if scopes else handlers)
         for stream in self._streams:
             handlers |= open_files.handlers(stream)
         self._handlers: dict[Any, Handler] = {

@@ -184,7 +184,7 @@ class Aliases:
                 known = self._flows.get(id(code)) or self._flows.setdefault(id(code), (code, flow_of(code)))
                 call = _Call(code, parent, known[1])
             if (flow := call.flow) is not None:
-                at = flow.running[lasti]
+                at = flow.running(lasti)
                 is_back = at < call.at or (at == call.at and call.latest is None and at in call.made)
                 if is_back and (looping := call.looping_over(at)) is not call and looping is not None:
                     looping.latest = None  # it has called the same functions again
@@ -252,7 +252,7 @@ class Aliases:
             if isinstance(origin, str):
                 yield from _parameter(call, origin, path)
                 continue
-            site, inner = (origin, path) if isinstance(origin, int) else (origin[0], (origin[1], *path))
+            site, inner = _site(origin), path if isinstance(origin, int) else (origin[1], *path)
             operation = values.operations[site]
             if (made := call.before(site, index)) is not None:
                 yield from _returned(made, inner)

@@ -97,13 +97,9 @@ class WatchedFloat(_Watching, float):
 
 
 def _plain(number: Any) -> Any:
-    return (
-        int.__int__(number)
-        if type(number) is Watched
-        else float.__float__(number)
-        if type(number) is WatchedFloat
-        else number
-    )
+    if type(number) is WatchedFloat:
+        return float.__float__(number)
+    return int.__int__(number) if type(number) is Watched else number
 
 
 def _watched(value: Any, formula: Formula, tests: Tests) -> Any:

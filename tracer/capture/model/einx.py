@@ -25,7 +25,7 @@ from shapetrace.capture.tensors.standin import StandIn
 from shapetrace.compat import internals
 from shapetrace.compat.code import cell_contents
 from shapetrace.meta import map_leaves
-from shapetrace.meta.tensor import as_dim
+from shapetrace.meta.tensor import as_dim, leaves_of
 
 _NUMBER = re.compile(r"(?<![\w.])(\d+)(?![\w.])")
 _FIRST_PRIMES = (23, 59)  # a second marking checks the first. They are small, as einx counts in 32 bits.
@@ -134,8 +134,7 @@ def _marked_code(
     real: Callable[..., Any], args: Any, kwargs: Any, trees: list[Any], sizes: Sizes, start: int
 ) -> tuple[str, dict[str, Any]]:
     """Return einx's code for a call, with a formula for each marked number, and the values of that code's names."""
-    leaves: list[Any] = list(sizes.values())
-    map_leaves(leaves.append, kwargs)
+    leaves = [*sizes.values(), *leaves_of(kwargs)]
     formulas = {as_dim(each): each for each in leaves if isinstance(each, torch.SymInt)}
     fixed = math.prod(each or 1 for each in leaves if type(each) is int)
     primes = islice((n for n in count(start) if fixed % n and all(n % d for d in range(2, n))), len(formulas))
